@@ -72,6 +72,7 @@ def timed(make: Callable[[], Any], vectors: Tensor) -> tuple[float, Tensor]:
 
 
 def main() -> None:
+    hardware.recycle_large_blocks()  # for both
     for (count, width), f in SHAPES.items():
         generator = torch.Generator().manual_seed(0)
         vectors = torch.randn(count, width, generator=generator) * (
@@ -81,11 +82,8 @@ def main() -> None:
         for name, (here, there, same) in pairs(f, few=1).items():
             if sys.argv[1:] and name not in sys.argv[1:]:
                 continue
-            with hardware.tuned_for_rounds():  # for both
-                (our_ms, our_result), (their_ms, their_result) = (
-                    timed(here, vectors),
-                    timed(there, vectors),
-                )
+            our_ms, our_result = timed(here, vectors)
+            their_ms, their_result = timed(there, vectors)
             difference = (
                 f"{(our_result - their_result).norm() / their_result.norm():.0e}" if same else ""
             )

@@ -1,13 +1,17 @@
 """The threat model: what the adversary may know is all that an attack is handed."""
 
-import functools
+import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from common.attacks import Attack, View
+from common.attacks.plugin import forge_with_subclass
 from common.attacks.probe import Box
+from common.calling import is_built_in, with_attributes
 from common.defence import Defence
 from common.inbox import Pool
 from common.knowledge import GossipBeliefs, Imitator, with_room
@@ -42,10 +46,17 @@ class Adversary:
         self._box = copy_of_defence(self._faced[0].server) if attack.queries_rule else None
         self.state: dict[str, Any] = {
             "memory": {},
+            "attributes": {},
             "momentum": self._imitator.momentum,
             "beliefs": self._beliefs and self._beliefs.state,
             "box": self._box and self._box.state,
         }
+
+    def attack(self) -> contextlib.AbstractContextManager[Attack]:
+        """With its attributes as they are now."""
+        if is_built_in(self._attack):
+            return contextlib.nullcontext(self._attack)
+        return with_attributes(self._attack, self.state["attributes"])
 
     def forge(
         self, round: int, starts: Tensor, updates: Tensor | None, room: Tensor | None = None
@@ -84,18 +95,36 @@ class Adversary:
         pool, forged = Pool(updates), {}
         for group in wiring.groups:
             if group.byzantine_count:
-                forged[group] = self._attack.forge(self._view(group, pool, starts, round, room))
+                forged[group] = self._forge_for(group, pool, starts, round, room)
                 room = None if room is None else room[len(forged[group]) :]
         if self._box and self._box.stateful:  # its copy must keep up with the real one
             self._box.exchange(wiring, with_room(updates, wiring), starts, forged, round)
         return forged
 
+    def _forge_for(
+        self, group: Group, pool: Pool, starts: Tensor, round: int, room: Tensor | None
+    ) -> Tensor:
+        attack = self._attack
+        if group.alike and not attack.personal and not (self._box and self._box.personal):
+            group = group.first
+        if (attack.pairwise or attack.queries_rule) and len(group.parts) > 1:
+            parts = [
+                (part, self._forge_for(part, pool, starts, round, None)) for part in group.parts
+            ]
+            return torch.cat([messages.expand(len(part.ids), -1) for part, messages in parts])
+        view = self._view(group, pool, starts, round, room)
+        if is_built_in(attack):
+            return attack.forge(view)
+        return forge_with_subclass(attack, view, self.state["attributes"])
+
     def _view(
         self, group: Group, pool: Pool, starts: Tensor, round: int, room: Tensor | None
     ) -> View:
-        key = str(group.ids[0])
-        if group.alike and not self._attack.personal and not (self._box and self._box.personal):
-            group = group.first
+        key, calls = str(group.ids[0]), itertools.count()
+
+        def train(models: Tensor, **how: Any) -> Tensor:
+            return self._imitator.train_on_pooled(f"{key} {next(calls)}", round, models, **how)
+
         if self._box:
             honest = self._box.inbox(group.honest_part, pool, starts, round)
         else:
@@ -105,7 +134,7 @@ class Adversary:
             group.byzantine_weight,
             group.byzantine_count,
             memory=self.state["memory"].setdefault(key, {}),
-            train=functools.partial(self._imitator.train_on_pooled, key, round),
+            train=train,
             box=Box(self._box, group) if self._box else None,
             out=None if room is None else room[: len(group.ids)],
         )

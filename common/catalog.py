@@ -6,8 +6,10 @@ A component's options are simply its parameters, less those that the benchmark s
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -15,6 +17,7 @@ import pydantic
 from common import plugins
 from common.config import Choice, Config, invalid
 from common.errors import InputError, unknown
+from common.inputs import content_digest, digest_of, live_digest, once, paths_in
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Chosen:
     """Given keys that belong to other choices. They are accepted so that sweeps can cross them."""
     source: str | None = None
     """For a plug-in, the digest of its code."""
+    files: Mapping[Path, str] = field(default_factory=dict)
+    """The digest of each file that its options name."""
 
     def __call__(self, *args: Any, **supplied: Any) -> Any:
         return self.target(*args, **self.options, **supplied)
@@ -48,9 +53,11 @@ class Chosen:
         return copy.deepcopy(self.target)
 
     def settings(self) -> dict[str, Any]:
-        return {"name": self.name, **self.options} | (
-            {"source": self.source} if self.source else {}
-        )
+        return {"name": self.name, **self.options, **self.digests()}
+
+    def digests(self) -> dict[str, str]:
+        checksum = self.files and digest_of(self.files.values())
+        return {key: it for key, it in (("source", self.source), ("checksum", checksum)) if it}
 
 
 @dataclass(frozen=True)
@@ -64,18 +71,11 @@ class Catalog:
     takes_plugins: bool = False
     supplies_first: bool = False
     """A plug-in function's first parameter is its input, whatever its name."""
+    file_options: tuple[str, ...] = ()
+    """Options of the built-ins that may name a file. Any option of a plug-in may."""
 
     def choose(self, choice: Choice) -> Chosen:
-        name, source = choice.name, None
-        if isinstance(name, str) and name in self.builtins:
-            target = self.builtins[name]
-        elif self.takes_plugins and (callable(name) or plugins.is_reference(name)):
-            target, source = plugins.load(name)
-            name = label(name)
-        else:
-            hint = " Or name your own as file.py:function." if self.takes_plugins else ""
-            raise unknown(self.key, name, self.builtins, hint)
-
+        name, (target, source) = label(choice.name), self._find(choice.name)
         parameters = self.options_of(target)
         unused = [key for key in choice.options if key not in parameters]
         for key in unused:
@@ -85,7 +85,36 @@ class Catalog:
                 keys += [key] if key in Config.model_fields else []  # attack.epsilon for epsilon
                 raise unknown(f"option of {self.key}={name}:", f"{self.key}.{key}", keys)
         options = {key: self._value(name, it, choice.options) for key, it in parameters.items()}
-        return Chosen(name, target, options, tuple(f"{self.key}.{key}" for key in unused), source)
+        given = [value for key, value in choice.options.items() if key in parameters]
+        if live := [live_digest(value) for value in given if not is_plain(value)]:
+            source = digest_of([source or "", *live])
+        paths = paths_in(options if source else [options.get(key) for key in self.file_options])
+        files = {path: once(path, functools.partial(content_digest, path)) for path in paths}
+        unused_keys = tuple(f"{self.key}.{key}" for key in unused)
+        return Chosen(name, target, options, unused_keys, source, files)
+
+    def share_out_options(self, configs: Sequence[Config]) -> list[Config]:
+        """In a sweep, an option of one plug-in is not held against the other choices."""
+        choices: list[Choice] = [getattr(config, self.key) for config in configs]
+        names = {choice.name for choice in choices}
+        if len(names) == 1:
+            return list(configs)
+        known = {name: set(self.options_of(self._find(name)[0])) for name in names}
+        theirs = set().union(*(known[name] for name in names - self.builtins.keys())) - {
+            *self.shared
+        }
+        return [
+            config.model_copy(update={self.key: choice.without(theirs - known[choice.name])})
+            for config, choice in zip(configs, choices, strict=True)
+        ]
+
+    def _find(self, name: str | Callable[..., Any]) -> tuple[Callable[..., Any], str | None]:
+        if isinstance(name, str) and name in self.builtins:
+            return self.builtins[name], None
+        if self.takes_plugins and (callable(name) or plugins.is_reference(name)):
+            return plugins.load(name)
+        hint = " Or name your own as file.py:function." if self.takes_plugins else ""
+        raise unknown(self.key, name, self.builtins, hint)
 
     def options_of(self, target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         skipped = self.supplies_first and not inspect.isclass(target)
@@ -114,6 +143,13 @@ def label(value: Any) -> str:
     if isinstance(value, str) or not callable(value):
         return str(value)
     return getattr(value, "__name__", type(value).__name__)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether its text says all about it."""
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(is_plain, value.items() if isinstance(value, Mapping) else value))
+    return value is None or isinstance(value, str | numbers.Real | Path)
 
 
 def _parameters(target: Any) -> dict[str, inspect.Parameter]:

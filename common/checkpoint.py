@@ -56,7 +56,7 @@ def refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
     for key, value in saved.items():
         if type(live.get(key)) is dict and isinstance(value, dict):
             refill(live[key], value)
-        elif isinstance(live.get(key), Tensor):
+        elif isinstance(live.get(key), Tensor) and live[key].shape == getattr(value, "shape", None):
             live[key].copy_(value)
         else:
             live[key] = value

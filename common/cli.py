@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from common import display, runner
+from common import display, hardware, runner
 from common.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from common.attacks import ATTACKS
 from common.catalog import Catalog
@@ -19,8 +19,9 @@ from common.command import Command, SweepOptions, parse_command
 from common.config import Choice, Config, Section
 from common.data import DATASETS
 from common.data.partition import PARTITIONS
-from common.errors import InputError, WorkFailed
+from common.errors import InputError, WorkFailed, exit_as_failure
 from common.files import plain
+from common.inputs import pinned
 from common.models import MODELS
 from common.plan import Plan
 from common.progress import RunProgress
@@ -65,14 +66,16 @@ def entry_point(
     flags = parser.parse_intermixed_args()
 
     display.show_logs()
+    hardware.recycle_large_blocks()
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        command = parse_command(flags, options, catalogs)
-        if flags.cfg:
-            dumps = (plain(config.model_dump()) for config in command.configs)
-            display.say(yaml.safe_dump_all(dumps, allow_unicode=True, sort_keys=False))
-        else:
-            work(command)
+        with pinned(), exit_as_failure():
+            command = parse_command(flags, options, catalogs)
+            if flags.cfg:
+                dumps = (plain(config.model_dump()) for config in command.configs)
+                display.say(yaml.safe_dump_all(dumps, allow_unicode=True, sort_keys=False))
+            else:
+                work(command)
     except DryRun as plan:
         display.say(str(plan))
     except (InputError, WorkFailed) as error:

@@ -110,7 +110,14 @@ def parse_command(
     own = options.parse(own_keys[0])
     basic = root.hydra.launcher._target_.endswith("BasicLauncher")
     launcher = None if basic else Launcher(root, loader, getattr(own, "workers", None))
-    return Command(cells, [Config.parse(values) for values in cells], own, flags.multirun, launcher)
+    configs = [Config.parse(values) for values in cells]
+    for catalog in catalogs:
+        if catalog.takes_plugins:
+            configs = catalog.share_out_options(configs)
+    if launcher and launcher.is_remote:  # what counts is the jobs' hardware, not this machine's
+        device = {"device": "cuda" if launcher.has_gpus() else "cpu"}
+        configs = [it.replace(device) if it.device == "auto" else it for it in configs]
+    return Command(cells, configs, own, flags.multirun, launcher)
 
 
 def _is_given(key: str, cell: Mapping[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """The settings of one run: every key, its default and its valid range."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -83,6 +83,9 @@ class Choice(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    def without(self, keys: Container[str]) -> "Choice":
+        return Choice(name=self.name, **{k: v for k, v in self.options.items() if k not in keys})
 
 
 class Train(Section):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from common.aggregators import Aggregator, Mean, PreAggregator
 from common.errors import NotApplicable
-from common.inbox import Inbox, Pool
+from common.inbox import NO_SENDERS, Inbox, Pool
 from common.task import OwnData
-from common.wiring import Group, Wiring
+from common.wiring import MOST_PAIRS, Group, Wiring
 
 _PREMIXED_FLOATS = 2**26  # pre-aggregators copy every input, so they take this many at a time
 NO_RULE = -1
@@ -51,9 +51,15 @@ class Defence:
                 after = f", and {type(stage).__name__} leaves {n}"
         return lack + after if (lack := self.rule.shortfall(n, f)) else None
 
+    def merges(self, n: int) -> bool:
+        """Whether a pre-aggregator leaves inputs that are no longer one sender's each."""
+        return any(stage.outputs(n) != n for stage in self.pre)
+
     def require_inputs(self, wiring: Wiring) -> None:
         for group in wiring.groups:
             n = len(group.senders[0])
+            if self.rule.reads_senders and self.merges(n):
+                raise NotApplicable(NO_SENDERS)
             if lack := self.shortfall(n, self.wanted_f(group)):
                 heard = ", ".join(
                     wiring.roster.names[i] for i in sorted(wiring.inputs[group.ids[0]])[:12]
@@ -93,11 +99,7 @@ class Defence:
     def apply(self, inbox: Inbox, byzantine: Tensor) -> tuple[Tensor, Tensor | None]:
         """[r, d] models, and [r] the Byzantine weight accepted, where the rule has weights."""
         count = len(inbox.index)
-        if (
-            self.pre
-            and count > 1
-            and inbox.index.numel() * inbox.pool.vectors.shape[1] > _PREMIXED_FLOATS
-        ):
+        if count > 1 and self._too_large(inbox):
             halves = slice(count // 2), slice(count // 2, None)
             return _joined([self.apply(inbox.select(half), byzantine[half]) for half in halves])
         rule, pre = (Mean(), ()) if inbox.f == NO_RULE else (self.rule, self.pre)
@@ -108,6 +110,11 @@ class Defence:
             inbox = dataclasses.replace(inbox, byzantine=byzantine)
         models, weights = rule.aggregate(inbox)
         return models, None if weights is None else (weights * byzantine).sum(1)
+
+    def _too_large(self, inbox: Inbox) -> bool:
+        inputs, pairwise = inbox.index.numel(), any(stage.pairwise for stage in self.stages)
+        premixed = inputs * inbox.pool.vectors.shape[1] if self.pre else 0
+        return premixed > _PREMIXED_FLOATS or (pairwise and inputs * inbox.n > MOST_PAIRS)
 
     def exchange(
         self,

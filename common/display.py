@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -30,8 +31,16 @@ _COLUMNS = {
     "byzantine_weight": _NUMBER,
 }
 
-console = Console(**_CONSOLE)
-errors = Console(stderr=True, **_CONSOLE)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody is reading any more, as after `| head`. The work goes on."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(**_CONSOLE)
+errors = _Console(stderr=True, **_CONSOLE)
 
 
 def say(text: str = "", to: Console = console, style: str | None = None) -> None:
@@ -47,7 +56,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
         )
     for row in rows:
         grid.add_row(*(_printable(str(cell)) for cell in row))
-    (console if console.is_terminal else Console(width=400, **_CONSOLE)).print(grid)
+    (console if console.is_terminal else _Console(width=400, **_CONSOLE)).print(grid)
 
 
 def show_logs() -> None:
@@ -75,7 +84,7 @@ def described(choice: Mapping[str, Any]) -> str:
     options = [
         f"{k}={v}"
         for k, v in choice.items()
-        if k not in ("name", "source", "checksum") and v is not None
+        if k not in ("name", "source", "checksum", "weights") and v is not None
     ]
     return choice["name"] + (f" ({', '.join(options)})" if options else "")
 
@@ -104,6 +113,8 @@ def header(simulation: Simulation) -> None:
     for name, line in lines.items():
         say(f"{name:<11} {line}")
     notes([plan])
+    if simulation.task.data.train.inputs.is_floating_point() and plan.load_data().standardised:
+        say(f"{'Note':<11} The model takes no integers, so the inputs were standardised.")
 
 
 def _adversary_of(simulation: Simulation) -> str:
@@ -151,6 +162,8 @@ def closing(result: Result) -> None:
         outcome(result)
         + f"; {summary['ms_per_round']:.3g} ms a round, {size(summary['bytes_total'])} sent."
     )
+    if result.status == "diverged":
+        say(summary["reason"])
     if lowered := summary.get("f_lowered"):
         say(
             f"Short of inputs without the Byzantine nodes, so f was lowered at: {listing(lowered)}."

@@ -1,7 +1,8 @@
 """Faults that the user can fix. Entry points print them without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _LONGEST_LIST = 30
 
@@ -16,6 +17,15 @@ class NotApplicable(InputError):
 
 class WorkFailed(Exception):
     """Runs or their launcher failed. The message says where the details are."""
+
+
+@contextlib.contextmanager
+def exit_as_failure() -> Iterator[None]:
+    """A plug-in that ends the process, perhaps with code 0, has failed like any other."""
+    try:
+        yield
+    except SystemExit as stop:
+        raise RuntimeError(f"A plug-in called sys.exit({stop.code!r}).") from stop
 
 
 def unknown(what: str, given: object, known: Iterable[str], hint: str = "") -> InputError:

@@ -9,12 +9,11 @@ from torch.nn import functional
 from common.data import Split
 from common.flat import FlatModel
 from common.hardware import on_all_cores
-from common.streams import seeded_globals
 
 _MULTIPLY_ADDS_PER_PASS = 2**29  # keeps a pass's activations in the CPU's cache
 
 
-def logits_of(model: FlatModel, rows: Tensor, inputs: Tensor) -> list[Tensor]:
+def logits_of(model: FlatModel, rows: Tensor, inputs: Tensor, step: int = 0) -> list[Tensor]:
     """Each row's logits. Identical rows are evaluated once, and share one tensor."""
     firsts = _first_copies(rows)
     batch = max(32, _MULTIPLY_ADDS_PER_PASS // model.multiply_adds_per_example)
@@ -22,16 +21,16 @@ def logits_of(model: FlatModel, rows: Tensor, inputs: Tensor) -> list[Tensor]:
     jobs = [(row, batch) for row in dict.fromkeys(firsts) for batch in batches]
 
     def predict(job: tuple[int, Tensor]) -> Tensor:
-        return model.predict(rows[job[0]], job[1])
+        return model.predict(rows[job[0]], job[1], step)
 
-    in_parallel = rows.is_cpu and not model.draws_globally
-    with seeded_globals(0, "evaluation"):
-        parts = iter(on_all_cores(predict, jobs) if in_parallel else [predict(job) for job in jobs])
+    parts = iter(on_all_cores(predict, jobs) if rows.is_cpu and model.fast else map(predict, jobs))
     logits = {row: torch.cat([next(parts) for _ in batches]) for row in dict.fromkeys(firsts)}
     return [logits[row] for row in firsts]
 
 
-def score(model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None) -> list[dict]:
+def score(
+    model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None, step: int
+) -> list[dict]:
     """Accuracy and loss per row. A model without finite outputs has diverged, and scores chance.
 
     With `sites`, each row is also scored on the examples of its own site.
@@ -39,7 +38,7 @@ def score(model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None) 
     scores = []
     known: dict[int, tuple[Tensor, dict[str, float]]] = {}
     finite = rows.sum(1).isfinite().tolist()
-    for row, logits in enumerate(logits_of(model, rows, data.inputs)):
+    for row, logits in enumerate(logits_of(model, rows, data.inputs, step)):
         if id(logits) not in known:
             known[id(logits)] = _score_one(logits, data.labels, finite[row])
         hits, shared = known[id(logits)]

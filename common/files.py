@@ -24,7 +24,7 @@ class StorageError(InputError):
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -40,9 +40,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(
-        path, json.dumps(plain(value), indent=1, allow_nan=False, ensure_ascii=False) + "\n"
-    )
+    write_atomically(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(plain(value), indent=1, allow_nan=False, ensure_ascii=False) + "\n"
 
 
 def plain(value: Any) -> Any:

@@ -1,196 +1,148 @@
 """An `nn.Module` whose state is one row of a `[nodes, parameters]` tensor."""
 
-import contextlib
-import copy
-import random
-import threading
-import warnings
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from common.catalog import Chosen
+from common.data import Dataset
 from common.errors import InputError
-from common.layers import Layers, Survey
-from common.streams import seeded_globals
+from common.layers import Survey
+from common.module_state import Snapshot, changed, state_of
+from common.passes import Batch, FastPass, Gradients, PlainPass, as_inputs, evaluate, logits_in
+from common.streams import seeded_globals, stream
+from common.trial import Trial
 
 # Multiply-adds in one node's forward pass from which a CPU trains nodes faster one by one.
 _PER_NODE_PAYS_FROM = 8_000_000
+SURVEYED_EXAMPLES = 4
 
 
-def build_module(model: Chosen, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
-    if isinstance(model.target, nn.Module):
-        return copy.deepcopy(model.target)
-    with seeded_globals(seed, "model"):
-        module = model.call_with(shape=shape, classes=classes)
-    if not isinstance(module, nn.Module):
-        raise InputError(f"model={model.name} must return an nn.Module, not {type(module)}.")
-    return module
+def survey(module: nn.Module, data: Dataset, seed: int) -> Survey:
+    """A dry pass that checks that the module fits the data. It is left ready to train."""
+    inputs = data.train.inputs[torch.arange(SURVEYED_EXAMPLES) % len(data.train)]
+    wanted = len(inputs), len(data.classes)
+    try:
+        module.to(inputs.device).float()
+        if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
+            with torch.no_grad(), seeded_globals(seed, "lazy layers"):
+                module.eval()(as_inputs(inputs).clone())
+        module.train()
+        initial = Snapshot(module)
+        with torch.no_grad(), seeded_globals(0, "dry pass"), Survey() as seen:
+            output = module(as_inputs(inputs).clone())
+        for shape in (logits_in(output).shape, evaluate(module, inputs).shape):
+            if shape != wanted:
+                raise ValueError(
+                    f"for a batch of {len(inputs)} it must return logits of shape {list(wanted)}, "
+                    f"not {list(shape)}. With two classes, one logit an example will do."
+                )
+    except Exception as error:
+        raise InputError(
+            f"The model does not fit the data (examples of shape {list(data.shape)} in "
+            f"{len(data.classes)} classes): {error}"
+        ) from error
+    module.train()
+    initial.restore(initial.written())
+    return seen
 
 
 class FlatModel:
-    """A row holds the trained parameters, then the floating-point buffers and frozen parameters.
-
-    A dry pass over `batch` checks that the model fits the data and finds how best to run it.
-    """
+    """Trains and predicts as a plain PyTorch loop does: by a faster way only if a trial agrees."""
 
     def __init__(
-        self, module: nn.Module, batch: Tensor, classes: int, batch_size: int, bf16: bool = False
+        self, module: nn.Module, seen: Survey, data: Dataset, batch_size: int, bf16: bool = False
     ) -> None:
-        self.device = batch.device
-        self._module = module.to(self.device, torch.float32)
-        self._bf16 = bf16
-        self._copies = threading.local()
-        self._check_fit(batch, classes)
+        self.device = data.train.inputs.device
+        try:
+            trial = Trial(module, data.train, batch_size, seen.drops)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model fails in a plain PyTorch loop on batches of {batch_size}: {error}"
+            ) from error
+        self.layout = trial.layout
+        self.size, self.trained_size = self.layout.size, self.layout.trained_size
+        self.initial = self.layout.pack(trial.initial.values)
+        self.activations = seen.activations * batch_size // SURVEYED_EXAMPLES
+        self.multiply_adds_per_example = max(seen.multiply_adds // SURVEYED_EXAMPLES, self.size)
 
-        state = module.state_dict(keep_vars=True)
-        floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
-        tensors = sorted(
-            {id(tensor): tensor for tensor in floats}.values(),  # tied weights travel once
-            key=lambda tensor: not tensor.requires_grad,
-        )
-        position = {id(tensor): index for index, tensor in enumerate(tensors)}
-        self._positions = {name: position[id(t)] for name, t in state.items() if id(t) in position}
-        self._shapes = [tensor.shape for tensor in tensors]
-        self._sizes = [tensor.numel() for tensor in tensors]
-        self.trained_tensors = sum(tensor.requires_grad for tensor in tensors)
-        if not self.trained_tensors:
-            raise InputError("The model has no parameters to train.")
-        self.trained_size = sum(self._sizes[: self.trained_tensors])
-        self.initial = torch.cat([tensor.detach().flatten() for tensor in tensors])
-        self.size = len(self.initial)
-        self._survey(batch, batch_size)
+        self._plain = PlainPass(module, self.layout, trial.initial, seen.drops)
+        approved = filter(trial.approves, self._fast_passes(module, seen, trial, batch_size))
+        self.fast: FastPass | None = next(approved, None)
+        if self.fast is None:
+            trial.require(self._plain)
+        trial.initial.keep_only(self.layout.scratch)
+        if bf16:
+            self._lower_precision(data, batch_size)
 
-    def unpack(self, rows: Tensor) -> list[Tensor]:
-        """Views of the model's tensors in one row or many, or in their trained part."""
-        count = len(self._sizes) if rows.shape[-1] == self.size else self.trained_tensors
-        parts = rows.split_with_sizes(self._sizes[:count], dim=-1)
-        lead = rows.shape[:-1]
-        return [part.view(lead + shape) for part, shape in zip(parts, self._shapes, strict=False)]
+    @property
+    def batches(self) -> bool:
+        """Whether several nodes can share one pass."""
+        return bool(self.fast and self.fast.batches)
 
-    def state_dict(self, row: Tensor) -> dict[str, Tensor]:
-        tensors = self.unpack(row)
-        state = self._module.state_dict() | {n: tensors[i] for n, i in self._positions.items()}
-        return {name: tensor.cpu().clone() for name, tensor in state.items()}
+    def gradients(self, rows: Tensor, batch: Batch) -> Gradients:
+        return (self.fast or self._plain).gradients(rows, batch)
+
+    def predict(self, rows: Tensor, inputs: Tensor, step: int = 0) -> Tensor:
+        """Logits in evaluation mode after `step` steps, for one row, or many with a batch each."""
+        if rows.dim() > 1 and not self.batches:
+            pairs = zip(rows, inputs, strict=True)
+            return torch.stack([self.predict(row, batch, step) for row, batch in pairs])
+        return (self.fast or self._plain).predict(rows, inputs, step)
+
+    def state_dict(self, row: Tensor, step: int = 0) -> dict[str, Tensor]:
+        """The module's own, constants included."""
+        self._plain.load(row, step)
+        state = self._plain.module.state_dict().items()
+        return {name: t.cpu().contiguous().clone() for name, t in state if isinstance(t, Tensor)}
 
     def row_of(self, state: dict[str, Tensor]) -> Tensor:
-        """The inverse of `state_dict`."""
-        row = self.initial.clone()
-        tensors = self.unpack(row)
-        for name, index in self._positions.items():
-            if name not in state or state[name].shape != tensors[index].shape:
-                raise InputError(f"it has no tensor '{name}' of shape {list(self._shapes[index])}")
-            tensors[index].copy_(state[name])
-        return row
+        return self.layout.pack(state).to(self.device)
 
-    def predict(self, rows: Tensor, inputs: Tensor) -> Tensor:
-        """Logits in evaluation mode, for one row, or for many with a batch each."""
-        with torch.no_grad():
-            if rows.dim() > 1 and not self.batches:
-                return torch.stack([self.predict(*pair) for pair in zip(rows, inputs, strict=True)])
-            return self.forward(self.unpack(rows), inputs, step=None)
+    def require_constants(self) -> None:
+        """What the trial never saw change is shared by all nodes, so it must never change."""
+        layout = self.layout
+        varying = {*layout.counters, *layout.scratch, *(n for ns in layout.names for n in ns)}
+        copies = [each.module for each in self.fast.copies.values()] if self.fast else []
+        for module in copies or [self._plain.module]:
+            constants = {n: value for n, value in state_of(module).items() if n not in varying}
+            if late := changed(constants, self._plain.initial.digests):
+                raise InputError(
+                    f"The model's '{late[0]}' was constant in its first steps, and changed later. "
+                    "Keep it in a floating-point buffer, and write to that in every training step, "
+                    "if only with add_(0). A parameter must be frozen always or never."
+                )
 
-    def forward(
-        self,
-        tensors: list[Tensor],
-        inputs: Tensor,
-        draws: Sequence[Tensor] = (),
-        *,
-        step: int | None,
-    ) -> Tensor:
-        """Logits in training step `step`, or in evaluation mode if None.
-
-        Tensors with a leading node dimension make this one batched pass over those nodes.
-        """
-        batched = tensors[0].dim() > len(self._shapes[0])
-        tune = self.device.type == "cpu" and not batched and self._tunes
-        module, slots, counters = self._copy_for_this_thread()
-        if module.training != (step is not None):
-            module.train(step is not None)
-        for counter in counters:
-            counter.fill_(step or 0)
-
-        def call(inputs: Tensor, *arguments: Tensor) -> Tensor:
-            for owner, name, index in slots:
-                owner[name] = arguments[index]
-            masks = arguments[len(tensors) :]
-            with Layers(masks, tune=tune) if masks or tune else contextlib.nullcontext():
-                return module(inputs)
-
-        with torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else _NOTHING:
-            return (torch.vmap(call) if batched else call)(inputs, *tensors, *draws).float()
-
-    def _copy_for_this_thread(self) -> tuple[nn.Module, list[tuple[dict, str, int]], list[Tensor]]:
-        """A module to bind tensors to, the places they go, and BatchNorm's integer counters."""
-        if not hasattr(self._copies, "parts"):
-            module = copy.deepcopy(self._module)
-            slots = []
-            for path, index in self._positions.items():
-                parent, _, name = path.rpartition(".")
-                layer = module.get_submodule(parent)
-                owner = layer._parameters if name in layer._parameters else layer._buffers
-                slots.append((owner, name, index))
-            counters = [t for n, t in module.named_buffers() if n.endswith("num_batches_tracked")]
-            self._copies.parts = module, slots, counters
-        return self._copies.parts
-
-    def _check_fit(self, batch: Tensor, classes: int) -> None:
-        data = f"examples of shape {list(batch.shape[1:])} in {classes} classes"
-        try:
-            with torch.no_grad(), seeded_globals(0, "dry pass"):  # also sets up lazy layers
-                shape = self._module.eval()(batch).shape
-                copy.deepcopy(self._module).train()(batch)
-        except Exception as error:
-            raise InputError(f"The model does not fit the data ({data}): {error}") from error
-        if shape != (len(batch), classes):
-            raise InputError(
-                f"The model does not fit the data ({data}): for a batch of {len(batch)} it must "
-                f"return logits of shape [{len(batch)}, {classes}], not {list(shape)}."
-            )
-
-    def _survey(self, batch: Tensor, batch_size: int) -> None:
-        module = copy.deepcopy(self._module).train()
-        with torch.no_grad(), seeded_globals(0, "dry pass"):
-            before = _global_generators(self.device)
-            with Survey() as survey:
-                module(batch)
-            module.eval()(batch)
-            self.draws_globally = before != _global_generators(self.device)
-        self.mask_sizes = [size * batch_size // len(batch) for size in survey.mask_sizes]
-        self.activations = survey.activations * batch_size // len(batch)
-        self.multiply_adds_per_example = max(survey.multiply_adds // len(batch), self.size)
-        heavy = (
-            survey.convolves or batch_size * self.multiply_adds_per_example >= _PER_NODE_PAYS_FROM
+    def _fast_passes(
+        self, module: nn.Module, seen: Survey, trial: Trial, batch_size: int
+    ) -> list[FastPass]:
+        """The fastest first. None where a later step may differ from those of the trial."""
+        hooked = any(weight._backward_hooks for weight in module.parameters())
+        compiled = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+        counts = any(
+            c.matters and "num_batches_tracked" not in n for n, c in trial.layout.counters.items()
         )
-        self._tunes = heavy  # unless the model depends on its tensors' layout
-        self._tunes = heavy and self._runs(self.initial.clone(), batch, survey.mask_sizes)
-        prefers_batches = not heavy or self.device.type != "cpu"
-        self.batches = (
-            prefers_batches
-            and not self.draws_globally
-            and self._runs(self.initial.repeat(2, 1), batch, survey.mask_sizes)
+        edits = trial.edits_in_place or seen.bypasses_autograd or trial.layout.scratch
+        if hooked or compiled or counts or edits:
+            return []
+        heavy = self.device.type == "cpu" and (
+            seen.convolves or batch_size * self.multiply_adds_per_example >= _PER_NODE_PAYS_FROM
         )
+        ways = [{"batches": False, "tuned": False}]
+        if heavy or not seen.pads_embeddings:
+            ways.insert(0, {"batches": not heavy, "tuned": heavy})
+        return [FastPass(module, self.layout, trial.mask_sizes, **way) for way in ways]
 
-    def _runs(self, rows: Tensor, batch: Tensor, mask_sizes: list[int]) -> bool:
-        """Whether a trial pass works. `vmap` cannot follow an LSTM, or a branch on a value."""
-        lead = rows.shape[:-1]
-        draws = [batch.new_ones(*lead, size) for size in mask_sizes]
+    def _lower_precision(self, data: Dataset, batch_size: int) -> None:
+        """bf16 is too coarse to compare ways in, so the chosen one need only run."""
+        self._plain.bf16 = True
+        if self.fast is None:
+            return
+        self.fast.bf16, lead = True, (1,) if self.batches else ()
+        examples = data.train.take(torch.zeros(*lead, batch_size, dtype=torch.long))
+        batch = Batch(examples.inputs, examples.labels, 0, lambda: [stream(0, "trial masks")])
         try:
-            with warnings.catch_warnings(), seeded_globals(0, "dry pass"):
-                warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop
-                self.forward(self.unpack(rows), batch.expand(*lead, *batch.shape), draws, step=0)
-        except (RuntimeError, UserWarning):
-            return False
-        return True
-
-
-_NOTHING = contextlib.nullcontext()
-
-
-def _global_generators(device: torch.device) -> str:
-    torch_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-    states = (torch.get_rng_state(), torch_state)
-    numpy_state = np.random.get_state(legacy=False)["state"]["pos"]
-    return repr(([s.tolist() for s in states if s is not None], numpy_state, random.getstate()))
+            self.fast.gradients(self.initial.repeat(*lead, 1), batch)
+        except RuntimeError:
+            self.fast = None

@@ -68,6 +68,15 @@ def read_graph(path: str) -> GraphFile:
         raise InputError(f"{file}: {error}") from None
 
 
+def require_two_way(graph: object, who: str) -> None:
+    for source, target in graph.edges() if isinstance(graph, nx.DiGraph) else ():
+        if not graph.has_edge(target, source):  # type: ignore[attr-defined]
+            raise InputError(
+                f"{who} is a directed graph: it links {source} to {target}, but not back. Links "
+                "go both ways here, so make it undirected."
+            )
+
+
 def _graph_of(nodes: list[str], links: list[Link], notes: list[str]) -> GraphFile:
     usual = spellings(nodes + [name for link in links for name in link[:2]])
     given: dict[tuple[str, str], float] = {}
@@ -109,6 +118,7 @@ def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str]]:
     }
     if len(set(names.values())) < len(names):
         raise InputError("two nodes have the same name or label. Give each its own.")
+    require_two_way(nx.relabel_nodes(graph, names), "it")
     links = []
     for source, target, data in graph.edges(data=True):
         where = f"the edge {names[source]} - {names[target]}"

@@ -1,22 +1,23 @@
-"""Devices, threads and memory."""
+"""Devices and threads, and torch's global switches for the time of a run."""
 
 import contextlib
 import ctypes
-import functools
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from common.errors import InputError
+from common.process import attribute_set
+from common.streams import seeded_globals
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
+
+_pools: dict[int, ThreadPoolExecutor] = {}
 
 
 def device_named(name: str) -> torch.device:
@@ -25,24 +26,8 @@ def device_named(name: str) -> torch.device:
     return torch.device(name)
 
 
-def require_device(device: torch.device) -> None:
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device={device}, but torch sees no such GPU. Use device=cpu.")
-
-
-def require_memory(needed: float, device: torch.device, what: str, fix: str) -> None:
-    """Refuse work that the system would otherwise kill halfway."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    else:
-        free = psutil.virtual_memory().available
-        with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if needed > free:
-        raise InputError(
-            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB "
-            f"is free. {fix}"
-        )
+def is_here(device: torch.device) -> bool:
+    return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -55,26 +40,47 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def tuned_for_rounds() -> Iterator[None]:
-    """Recycle large buffers instead of faulting them in anew, and keep cuDNN repeatable."""
-    libc = _recycling_allocator()
-    try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        if libc:
-            libc.malloc_trim(0)
+def computing_on(device: torch.device) -> Iterator[None]:
+    """Repeatable float32 arithmetic, whatever the caller has set. It all comes back afterwards."""
+    if not is_here(device):
+        raise InputError(f"device={device}, but torch sees no such GPU. Use device=cpu.")
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":  # only the current GPU's generator is seeded
+            stack.enter_context(torch.cuda.device(device))
+        _turn_off_tf32(stack)
+        stack.enter_context(attribute_set(torch.backends.cudnn, "deterministic", True))
+        stack.enter_context(attribute_set(torch.backends.cudnn, "benchmark", False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(seeded_globals(0, "run"))
+        stack.callback(_stop_workers)
+        yield
 
 
-@functools.cache
-def _recycling_allocator() -> ctypes.CDLL | None:
-    if platform.libc_ver()[0] != "glibc":
-        return None
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-    for parameter, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
-        libc.mallopt(parameter, value)
-    return libc
+def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+    backends: Any = torch.backends
+    products = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    products += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    for product in products:
+        stack.callback(setattr, product, "fp32_precision", product.fp32_precision)
+    # The older switches must agree. They cannot be read if the caller has used the newer ones.
+    with contextlib.suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    with contextlib.suppress(RuntimeError):
+        stack.enter_context(attribute_set(backends.cudnn, "allow_tf32", False))
+    for product in products:
+        product.fp32_precision = "ieee"
+
+
+def recycle_large_blocks() -> None:
+    """Spares a round its page faults. glibc cannot undo it, so it is for our own processes only."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for parameter, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def on_all_cores(work: Callable[[Item], Output], items: Sequence[Item]) -> list[Output]:
@@ -82,11 +88,12 @@ def on_all_cores(work: Callable[[Item], Output], items: Sequence[Item]) -> list[
     cores = torch.get_num_threads()
     if cores == 1 or len(items) == 1:
         return [work(item) for item in items]
-    return list(_workers(cores).map(work, items))
+    if cores not in _pools:
+        _pools[cores] = _start_workers(cores)
+    return list(_pools[cores].map(work, items))
 
 
-@functools.cache
-def _workers(count: int) -> ThreadPoolExecutor:
+def _start_workers(count: int) -> ThreadPoolExecutor:
     started = threading.Barrier(count)
 
     def go_single_threaded(_: int) -> None:
@@ -98,3 +105,8 @@ def _workers(count: int) -> ThreadPoolExecutor:
     list(pool.map(go_single_threaded, range(count)))
     torch.set_num_threads(count)  # the workers also changed the default for future threads
     return pool
+
+
+def _stop_workers() -> None:
+    while _pools:
+        _pools.popitem()[1].shutdown()

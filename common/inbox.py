@@ -15,7 +15,12 @@ import torch
 from torch import Tensor
 
 from common import kernels
+from common.errors import NotApplicable
 
+NO_SENDERS = (
+    "The rule asks who sent each input, but bucketing merges the inputs of several senders. "
+    "Leave bucketing out of pre."
+)
 _OVERFLOW = torch.finfo(torch.float32).max
 
 
@@ -49,6 +54,7 @@ class Inbox:
     """[r] each receiver's row in `centres` and `starts`, strictly ascending."""
     ids: Sequence[int]
     """Who the receivers are, for rules that keep state or data per receiver."""
+    sender_ids: Sequence[Sequence[int]] | None = None
     centres: Tensor | None = None
     starts: Tensor | None = None
     own_column: Tensor | None = None
@@ -91,6 +97,7 @@ class Inbox:
         ):
             raise ValueError("Expected one finite, non-negative weight for each row.")
         weights = weights.to(updates.device, torch.float64)
+        context.setdefault("sender_ids", [range(len(updates))])
         return cls(
             Pool(updates.detach()),
             index,
@@ -105,6 +112,13 @@ class Inbox:
     @property
     def n(self) -> int:
         return self.index.shape[1]
+
+    @property
+    def senders(self) -> Sequence[Sequence[int]]:
+        """[r, n] the node that sent each input."""
+        if self.sender_ids is None:
+            raise NotApplicable(NO_SENDERS)
+        return self.sender_ids
 
     @cached_property
     def own(self) -> Tensor:
@@ -232,6 +246,7 @@ class Inbox:
             "weights",
             "rows",
             "ids",
+            "sender_ids",
             "own_column",
             "byzantine",
             "memory",
@@ -240,6 +255,23 @@ class Inbox:
         values = {name: getattr(self, name) for name in fields}
         return dataclasses.replace(
             self, **{name: value[receivers] for name, value in values.items() if value is not None}
+        )
+
+    def copy(self, whole_pool: bool = False) -> Self:
+        """With tensors of its own, which user code may edit."""
+        if whole_pool:
+            vectors, index = self.pool.vectors.clone(), self.index.clone()
+        else:
+            used, index = self.index.unique(return_inverse=True)
+            vectors = self.pool.vectors.index_select(0, used)
+        return dataclasses.replace(
+            self,
+            pool=Pool(vectors),
+            index=index,
+            weights=self.weights.clone(),
+            rows=torch.arange(len(index), device=index.device),
+            centres=None if self.centres is None else self.own.clone(),
+            starts=None if self.starts is None else self.start.clone(),
         )
 
     @property

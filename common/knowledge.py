@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.defence import Defence
 from common.task import Task
-from common.training import Lesson, Trainer
+from common.training import Trainer
 from common.wiring import Group, Wiring
 
 
@@ -27,24 +27,25 @@ class Imitator:
             self._trainers[job] = self._task.trainer("estimate", shards, ranks)
         return self._train(job, model.expand(len(ranks), -1), round)
 
-    def train_on_pooled(self, job: str, round: int, lesson: Lesson, models: Tensor) -> Tensor:
+    def train_on_pooled(self, job: str, round: int, models: Tensor, **how: Any) -> Tensor:
         """Every receiver's model, in both settings, gets the same batches."""
+        job = f"{job} of {len(models)}"
         if job not in self._trainers:
             shards, streams = [self._task.pooled] * len(models), [0] * len(models)
-            self._trainers[job] = self._task.trainer("poison", shards, streams, lesson)
-        return self._train(job, models, round)
+            self._trainers[job] = self._task.trainer("poison", shards, streams)
+        return self._train(job, models, round, **how)
 
-    def _train(self, job: str, models: Tensor, round: int) -> Tensor:
+    def _train(self, job: str, models: Tensor, round: int, **how: Any) -> Tensor:
         if job not in self.momentum:
             self.momentum[job] = self._trainers[job].zero_momentum()
-        return self._trainers[job].train(models, self.momentum[job], round)
+        return self._trainers[job].train(models, self.momentum[job], round, **how)
 
 
 class GossipBeliefs:
     """Every node's start and update as a local adversary believes them to be."""
 
     def __init__(self, task: Task, wiring: Wiring, imitator: Imitator, defence: Defence) -> None:
-        self._imitator, self._defence = imitator, defence
+        self._imitator, self._defence, self._layout = imitator, defence, task.model.layout
         self._initial = task.model.initial.expand(len(task.shards), -1)
         self._unseen = sorted(set(range(len(task.shards))) - set(wiring.exposed))
         self._unseen_rows = torch.tensor(self._unseen, dtype=torch.long, device=wiring.device)
@@ -74,7 +75,8 @@ class GossipBeliefs:
     ) -> None:
         """Nobody sends their model before training, so it works out the next round's."""
         buffer = with_room(updates, wiring)
-        self.state["starts"], _ = self._defence.exchange(wiring, buffer, starts, forged, round)
+        models, _ = self._defence.exchange(wiring, buffer, starts, forged, round)
+        self.state["starts"] = self._layout.with_valid_variances(models, starts)
 
 
 def with_room(updates: Tensor, wiring: Wiring) -> Tensor:

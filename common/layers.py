@@ -23,26 +23,29 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 )
 _ONEDNN_PAYS_FROM = 2**22  # multiply-adds
 
+Draw = Callable[[int], Tensor]
+"""Gives that many uniform numbers for the next dropout mask."""
+
 
 class Layers(TorchFunctionMode):
     """Intercepts functions rather than modules, so that `F.dropout` in a `forward` is covered.
 
-    `draws` yields uniform noise, one tensor per dropout call. `tune` suits an unbatched CPU pass.
+    `tune` suits an unbatched CPU pass.
     """
 
-    def __init__(self, draws: Sequence[Tensor] = (), *, tune: bool = False) -> None:
+    def __init__(self, draw: Draw | None = None, *, tune: bool = False) -> None:
         super().__init__()
-        self._draws, self._drops = iter(draws), bool(draws)
-        self._tune = tune
+        self._draw, self._tune = draw, tune
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._drops and func in _DROPOUTS and kwargs["training"] and 0 < kwargs["p"] < 1:
+        if self._draw and func in _DROPOUTS and kwargs["training"] and 0 < kwargs["p"] < 1:
             inputs = args[0]
             drawn = _DROPOUTS[func](inputs.dim())
-            mask = self._mask((*inputs.shape[:drawn], *[1] * (inputs.dim() - drawn)), kwargs["p"])
+            shape = (*inputs.shape[:drawn], *[1] * (inputs.dim() - drawn))
+            mask = (self._draw(math.prod(shape)).view(shape) >= kwargs["p"]) / (1 - kwargs["p"])
             return (inputs.mul_ if kwargs["inplace"] else inputs.mul)(mask.to(inputs.dtype))
         if self._tune and not kwargs:
             if func is torch.conv2d:
@@ -58,35 +61,35 @@ class Layers(TorchFunctionMode):
             output.register_hook(lambda g: g.new_empty_strided(g.shape, strides).copy_(g))
         return output
 
-    def _mask(self, shape: tuple[int, ...], p: float) -> Tensor:
-        return (next(self._draws)[: math.prod(shape)].view(shape) >= p) / (1 - p)
 
-
-class Survey(Layers):
-    """One dry pass that notes the size of each dropout mask, the work and the memory."""
+class Survey(TorchFunctionMode):
+    """Notes the work and the memory of one forward pass, and what a trial step could miss."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._drops = True
-        self.mask_sizes: list[int] = []
         self.multiply_adds = 0
         self.activations = 0
         self.convolves = False
+        self.drops = False
+        self.pads_embeddings = False
+        """Under vmap only the first node's padding row stays untrained."""
+        self.bypasses_autograd = False
+        """Through `.data` it may edit its weights, also where no trial step does."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict | None = None
     ) -> Any:
-        output = super().__torch_function__(func, types, args, kwargs)
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
         if isinstance(output, Tensor):
             self.activations += output.numel()
         if (func is functional.linear or func in _CONVOLUTIONS) and len(args) > 1:
             self.multiply_adds += output.numel() * math.prod(args[1].shape[1:])
             self.convolves |= func in _CONVOLUTIONS
+        self.drops |= func in _DROPOUTS
+        self.pads_embeddings |= kwargs.get("padding_idx") is not None
+        self.bypasses_autograd |= getattr(func, "__self__", None) is Tensor.data
         return output
-
-    def _mask(self, shape: tuple[int, ...], p: float) -> Tensor:
-        self.mask_sizes.append(math.prod(shape))
-        return torch.ones(())
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What is measured during a run, and the summary made of it."""
 
+import functools
 import math
 import statistics
 from collections import Counter
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from common import evaluation
+from common.errors import listing
 from common.simulation import Simulation
 from common.streams import stratified, stream
 from common.wiring import Wiring
@@ -47,13 +49,19 @@ class Recorder:
             "consensus_distance": evaluation.consensus_distances(models),
             "model_norm": torch.linalg.vector_norm(models, dim=1).tolist(),
         }
-        if simulation.plan.attacked:
-            columns |= simulation.attack.measure(models, data)
+        model, steps = simulation.task.model, self.rounds * simulation.config.train.local_steps
+        if simulation.adversary:
+            predict = functools.partial(evaluation.logits_of, model, models, step=steps)
+            with simulation.adversary.attack() as attack:
+                columns |= attack.measure(models, data, predict)
             if state["accepted_rounds"]:
                 mean = state["accepted"] / state["accepted_rounds"]
                 columns["byzantine_weight"] = mean.expand(len(models)).tolist()
         state |= {"accepted": 0.0, "accepted_rounds": 0}
-        scores = evaluation.score(simulation.task.model, models, data, sites)
+        scores = evaluation.score(model, models, data, sites, steps)
+        model.require_constants()
+        if "reason" not in state and (why := self._why_diverged(scores)):
+            state["reason"] = why
         rows = [
             {"round": self.rounds, "node": name, **scores[rank]}
             | {key: values[rank] for key, values in columns.items()}
@@ -61,6 +69,36 @@ class Recorder:
         ]
         state["rows"] += rows
         return rows
+
+    def _why_diverged(self, scores: list[dict[str, float]]) -> str | None:
+        simulation = self._simulation
+        rank = next((rank for rank, row in enumerate(scores) if math.isnan(row["loss"])), None)
+        if rank is None:
+            return None
+        layout, name = simulation.task.model.layout, simulation.roster.honest_names[rank]
+        tensors = dict(
+            zip(
+                (names[0] for names in layout.names),
+                layout.unpack(simulation.models[rank]),
+                strict=True,
+            )
+        )
+        if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+            symptom = f"held NaN or infinity in {listing(broken[:3])}"
+        else:
+            largest = max(tensors, key=lambda key: tensors[key].abs().max().item())
+            size = tensors[largest].abs().max()
+            symptom = f"had finite weights, up to {size:.3g} in {largest}, but no finite outputs"
+        attacked = (
+            simulation.wiring_in(self.rounds - 1) is simulation.attacked
+            and simulation.plan.attacked
+        )
+        cause = (
+            "If the control (attack=none) finishes, the attack did that."
+            if attacked
+            else "No attacker was present, so try a lower train.lr."
+        )
+        return f"By round {self.rounds}, the model of node {name} {symptom}. {cause}"
 
     def beyond_recovery(self) -> bool:
         """No finite model is left, so that further rounds would change nothing."""
@@ -89,7 +127,12 @@ class Recorder:
             **self._traffic(),
             **self._lowered_f(),
         }
-        facts = simulation.attack.facts() if simulation.plan.attacked else {}
+        if summary["status"] == "diverged":
+            summary["reason"] = self.state["reason"]
+        facts = {}
+        if simulation.adversary:
+            with simulation.adversary.attack() as attack:
+                facts = attack.facts()
         return (
             summary
             | facts

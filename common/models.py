@@ -1,13 +1,18 @@
 """The built-in models. Like a plug-in, each is a function of the data's `shape` and `classes`."""
 
+import copy
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from common.catalog import Catalog
+from common.catalog import Catalog, Chosen
 from common.errors import InputError
+from common.inputs import digest_of
+from common.module_state import bytes_of, leaves, state_of
+from common.streams import seeded_globals
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
 
@@ -91,3 +96,39 @@ MODELS = Catalog(
     supplied=frozenset({"shape", "classes"}),
     takes_plugins=True,
 )
+
+
+def build_module(model: Chosen, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
+    if isinstance(model.target, nn.Module):
+        return _copy_with_hooks(model.target)
+    with seeded_globals(seed, "model"):
+        module = model.call_with(shape=shape, classes=classes)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model={model.name} must return an nn.Module, not {type(module)}.")
+    return module
+
+
+def loaded_weights_digest(model: Chosen, shape: tuple[int, ...], classes: int) -> str:
+    """Of all in the module that does not depend on the seed, wherever it was read from."""
+    first, second = (state_of(build_module(model, shape, classes, seed)) for seed in (0, 1))
+
+    def shared(a: Any, b: Any) -> str | memoryview:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return repr(a) if a == b else ""
+        if is_lazy(a) or a.shape != b.shape:
+            return ""
+        return bytes_of(a.to_dense().where(a.to_dense() == b.to_dense(), 0))
+
+    names = [name for name in first if name in second]
+    return digest_of(
+        part for name in names for part in map(shared, leaves(first[name]), leaves(second[name]))
+    )
+
+
+def _copy_with_hooks(module: nn.Module) -> nn.Module:
+    """deepcopy drops the hooks on gradients."""
+    copied = copy.deepcopy(module)
+    for theirs, ours in zip(module.parameters(), copied.parameters(), strict=True):
+        for hook in (theirs._backward_hooks or {}).values():
+            ours.register_hook(hook)
+    return copied

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,19 +16,19 @@ from common.aggregators import (
     AGGREGATORS,
     PRE_AGGREGATORS,
     Aggregator,
-    PluginAggregator,
     build_aggregator,
 )
 from common.attacks import ATTACKS, build_attack
-from common.catalog import Chosen, label
+from common.catalog import label
 from common.config import Config
-from common.data import DATASETS, Dataset, load_dataset
+from common.data import DATASETS, Dataset, Outline, load_dataset
 from common.data.partition import PARTITIONS
 from common.delimited import folded
 from common.errors import InputError, listing
 from common.files import plain
 from common.graph_file import GraphFile, read_graph
-from common.models import MODELS
+from common.inputs import Changed, Readings, code_digest, content_digest, once, pinned
+from common.models import MODELS, loaded_weights_digest
 from common.roster import Roster
 from common.streams import stream
 from common.wiring import Wiring
@@ -36,15 +37,37 @@ if TYPE_CHECKING:
     from common.simulation import Simulation
 
 
-def _source_digest() -> str:
-    root = Path(__file__).parent.parent
-    files = sorted(
-        file for package in ("common", "fl", "dl") for file in (root / package).rglob("*.py")
-    )
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
+# Code that shows, stores or schedules results, and so cannot change one.
+_WITHOUT_EFFECT = {
+    *("cli", "command", "display", "errors", "files", "launchers", "main", "memory"),
+    *("picture", "progress", "store", "sweep", "check"),
+}
 
 
-SOURCE = _source_digest()  # at import, so that an edit during a sweep cannot mislabel its results
+def source_digest(root: Path) -> str:
+    files = (file for package in ("common", "dl", "fl") for file in (root / package).rglob("*.py"))
+    return code_digest(f.read_bytes() for f in sorted(files) if f.stem not in _WITHOUT_EFFECT)
+
+
+# At import, so that an edit during a sweep cannot mislabel its results.
+SOURCE = source_digest(Path(__file__).parent.parent)
+
+
+@dataclass(frozen=True)
+class PortablePlan:
+    """A plan on its way to another process, with all that was read to make it."""
+
+    kind: "type[Simulation]"
+    config: Config
+    readings: Readings
+    folder: Path
+
+    def plan(self, changes: Mapping[str, Any] | None = None) -> "Plan":
+        with pinned(self.readings):
+            plan = Plan(self.kind, self.config.replace(changes or {}))
+        if plan.folder != self.folder:
+            raise Changed("The benchmark's code, or a module that a plug-in imports,")
+        return plan
 
 
 class Plan:
@@ -52,6 +75,10 @@ class Plan:
 
     def __init__(self, kind: "type[Simulation]", config: Config) -> None:
         self.kind, self.config = kind, config
+        with pinned() as self._readings:
+            self._resolve(kind, config)
+
+    def _resolve(self, kind: "type[Simulation]", config: Config) -> None:
         self.partition = PARTITIONS.choose(config.partition)
         self.model = MODELS.choose(config.model)
         self.aggregator = AGGREGATORS.choose(config.aggregator)
@@ -63,7 +90,7 @@ class Plan:
         self.graph_file = _graph_file(config)
         self.device = hardware.device_named(config.device)
 
-        data = self.load_data()
+        self.data = data = once(self.dataset(), lambda: Outline.of(load_dataset(self.dataset())))
         self.sites = data.sites
         self.roster = _roster(config, data, self.graph_file)
         self.attacked = self.attack.name != "none" and bool(self.roster.byzantine)
@@ -77,14 +104,15 @@ class Plan:
             f for f in (_given_f(config), built_f, len(self.roster.byzantine)) if f is not None
         )
         rule = self.new_rule()
-        # The user's own subclass may read f without saying so.
-        subclassed = bool(self.aggregator.source) and not isinstance(rule, PluginAggregator)
-        self.uses_f = subclassed or rule.uses_f or any(stage().uses_f for stage in self.pre)
+        self.uses_f = rule.uses_f or any(stage().uses_f for stage in self.pre)
         self.oracle = rule.oracle or (self.uses_f and self.f == "oracle")
         self.epsilon = getattr(build_attack(self.attack, config.epsilon), "epsilon", None)
 
         self.notes = [*data.notes, *(self.graph_file.notes if self.graph_file else ())]
-        self.checksum = data.checksum
+        if rule.stateful and self.aggregator.source and "bucketing" in [s.name for s in self.pre]:
+            self.notes.append(
+                "Bucketing draws new groups each round, so a rule's state cannot follow a sender."
+            )
         settings = kind.settle(self, self._shared_settings(data))
         self.settings: dict[str, Any] = plain(settings)
         # Hashed as they are, since `plain` makes inf, nan and null all alike.
@@ -95,7 +123,30 @@ class Plan:
             self.notes.append(f"Not used by this run: {listing(unused)}.")
 
     def load_data(self) -> Dataset:
-        return load_dataset(self.dataset())
+        data = load_dataset(self.dataset())
+        if data.checksum != self.data.checksum:
+            raise Changed("The data")
+        return data
+
+    def portable(self) -> PortablePlan:
+        return PortablePlan(self.kind, self.config, self._readings, self.folder)
+
+    def require_unchanged(self) -> None:
+        """Whatever plug-ins read for themselves must still be what was hashed."""
+        for chosen in (self.model, self.aggregator, self.attack, self.transport):
+            for path, digest in chosen.files.items():
+                if content_digest(path) != digest:
+                    raise Changed(path)
+        if self._weights_digest() != self.settings["model"].get("weights"):
+            raise Changed(f"What model={self.model.name} loads")
+
+    def _weights_digest(self) -> str | None:
+        if not (self.model.source and isinstance(self.config.model.name, str)):
+            return None
+        try:
+            return loaded_weights_digest(self.model, self.data.shape, self.data.classes)
+        except (Exception, SystemExit):  # the plug-in's own fault, which its run will record
+            return None
 
     def site_of_each_node(self) -> dict[int, int]:
         position = {folded(site): index for index, site in enumerate(self.sites)}
@@ -130,14 +181,15 @@ class Plan:
         """Before normalising, in a server's or a neighbour's mean."""
         return self.sizes[node] if self.mixing == "size" else 1.0
 
-    def server_wirings(self) -> tuple[Wiring, Wiring]:
+    def server_wirings(self, weigh: Callable[[int], float] | None = None) -> tuple[Wiring, Wiring]:
         """With and without the Byzantine nodes."""
+        weight_of = weigh or self.weight_of
 
         def hearing(nodes: Sequence[int]) -> Wiring:
-            total = sum(map(self.weight_of, nodes))
+            total = sum(map(weight_of, nodes))
             return Wiring(
                 self.roster,
-                [{node: self.weight_of(node) / total for node in nodes}],
+                [{node: weight_of(node) / total for node in nodes}],
                 True,
                 self.device,
             )
@@ -150,14 +202,16 @@ class Plan:
         )
 
     def simulation(self) -> "Simulation":
-        return self.kind(self)
+        with hardware.computing_on(self.device):
+            return self.kind(self)
 
-    def _shared_settings(self, data: Dataset) -> dict[str, Any]:
+    def _shared_settings(self, data: Outline) -> dict[str, Any]:
         """Only what affects the result, so that runs that are the same are stored once."""
         config, threat = self.config, self.config.adversary
         dataset = {key: value for key, value in self.dataset.settings().items() if key != "root"}
         for key in {"path", "test_path"} & dataset.keys():  # the content counts, not the place
             dataset[key] = dataset[key] and Path(dataset[key]).name
+        weights = once(repr([self.model.settings(), data]), self._weights_digest)
         numbered = self.roster.names == tuple(map(str, range(len(self.roster.names))))
         settings: dict[str, Any] = {
             "setting": self.kind.setting,
@@ -166,7 +220,7 @@ class Plan:
             "nodes": len(self.roster.names) if numbered else self.roster.names,
             "dataset": dataset | {"checksum": data.checksum},
             "partition": {"name": "sites"} if data.sites else self.partition.settings(),
-            "model": self.model.settings(),
+            "model": self.model.settings() | ({"weights": weights} if weights else {}),
             "train": config.train.model_dump(),
             "mixing": self.mixing,
             "aggregator": self.aggregator.settings() | ({"f": self.f} if self.uses_f else {}),
@@ -180,7 +234,7 @@ class Plan:
             "source": SOURCE,
         }
         if self.attacked:
-            settings["attack"] = self.attack.settings() | _target_checksum(self.attack)
+            settings["attack"] = self.attack.settings()
             settings["adversary"] |= {"knowledge": threat.knowledge, "start": threat.start}
             if self.epsilon is not None:
                 settings["epsilon"] = self.epsilon
@@ -217,22 +271,16 @@ def _given_f(config: Config) -> Any:
     return f
 
 
-def _target_checksum(attack: Chosen) -> dict[str, str]:
-    file = Path(str(attack.options.get("target", "")))
-    return (
-        {"checksum": hashlib.sha256(file.read_bytes()).hexdigest()[:16]} if file.is_file() else {}
-    )
-
-
 def _graph_file(config: Config) -> GraphFile | None:
     if config.topology.name != "file":
         return None
     if "path" not in config.topology.options:
         raise InputError("topology=file needs topology.path=...")
-    return read_graph(str(config.topology.options["path"]))
+    path = str(config.topology.options["path"])
+    return once(("graph", path), lambda: read_graph(path))
 
 
-def _roster(config: Config, data: Dataset, graph: GraphFile | None) -> Roster:
+def _roster(config: Config, data: Outline, graph: GraphFile | None) -> Roster:
     """The nodes are those of the graph file, else those named, else the sites, else numbered."""
     if graph:
         names = graph.names
@@ -242,7 +290,7 @@ def _roster(config: Config, data: Dataset, graph: GraphFile | None) -> Roster:
         names = data.sites or tuple(map(str, range(config.nodes)))
     roster = Roster.of(names, config.adversary)
     if data.sites:
-        trained = {folded(data.sites[site]) for site in data.train.sites.unique().tolist()}
+        trained = set(map(folded, data.training_sites))
         known = set(map(folded, names))
         strays = [site for site in data.sites if folded(site) not in known]
         empty = [name for name in roster.honest_names if folded(name) not in trained]

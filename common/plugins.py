@@ -1,24 +1,21 @@
-"""Loading the user's own code, and hashing it so that an edit invalidates its results."""
+"""Loading the user's own code from exactly the text that was hashed."""
 
 import ast
-import copy
+import builtins
 import functools
-import hashlib
 import importlib
-import inspect
+import importlib.util
 import sys
 import types
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from common.errors import InputError, unknown
+from common.inputs import code_digest, digest_of, live_digest, once
 
-_OWN_PACKAGES = {"common", "dl", "fl", "study"}
+OWN_PACKAGES = {"common", "conf", "dl", "fl", "study"}
 
 
 def is_reference(name: str) -> bool:
@@ -29,16 +26,18 @@ def is_reference(name: str) -> bool:
 def load(reference: str | Callable[..., Any]) -> tuple[Callable[..., Any], str]:
     """The object that a reference names, and a digest of its source."""
     if callable(reference):
-        # A live object can depend on closures and globals that no hash covers: never reuse it.
-        return reference, uuid.uuid4().hex
+        return reference, live_digest(reference)
     where, _, attribute = reference.rpartition(":" if ":" in reference else ".")
     if reference.endswith(".py"):
         raise InputError(f"Name the function or class too, as in {reference}:my_function.")
     try:
-        module, digest = _run_file(Path(where)) if where.endswith(".py") else _import(where)
+        if where.endswith(".py"):
+            module, digest = _run_file(Path(where))
+        else:
+            digest, module = _imported_digest(where), importlib.import_module(where)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
     if not callable(target := getattr(module, attribute, None)):
         public = (name for name, item in vars(module).items() if callable(item) and name[0] != "_")
@@ -46,98 +45,137 @@ def load(reference: str | Callable[..., Any]) -> tuple[Callable[..., Any], str]:
     return target, digest
 
 
-class PerReceiver:
-    """Calls a function, or one instance of a class per receiver, with the arguments it asks for.
+@dataclass(frozen=True)
+class _Sources:
+    """A module, and those under the same folder that it imports, directly or not."""
 
-    An instance's attributes live in a dictionary that the caller keeps, and can save.
-    """
+    files: Mapping[str, tuple[Path, bytes]]
+    """By dotted name."""
+    others: Sequence[str]
+    """What they import from elsewhere."""
 
-    def __init__(self, target: Callable[..., Any]) -> None:
-        self.target = target
-        self.declared = target.func if isinstance(target, functools.partial) else target
-        self.name = getattr(self.declared, "__name__", type(target).__name__)
-        self.keeps_state = not inspect.isroutine(self.declared)
-        self.parameters = dict(list(inspect.signature(target).parameters.items())[1:])
+    @functools.cached_property
+    def digest(self) -> str:
+        return code_digest(self.files[name][1] for name in sorted(self.files))
 
-    def __call__(
-        self, first: Any, offered: Mapping[str, Callable[[], Any]], state: dict[str, Any]
-    ) -> Any:
-        arguments = {name: offered[name]() for name in self.parameters if name in offered}
-        if not self.keeps_state:
-            return self.target(first, **arguments)
-        instance = copy.copy(self.target)
-        missing = {name: value for name, value in vars(instance).items() if name not in state}
-        state |= copy.deepcopy(missing)
-        instance.__dict__ = state
-        return instance(first, **arguments)
-
-    def vector(self, result: Any, like: Tensor) -> Tensor:
-        """What it returned, checked to be one model like `like`."""
-        if getattr(result, "shape", None) != like.shape:
-            got = list(result.shape) if hasattr(result, "shape") else type(result).__name__
-            raise InputError(
-                f"{self.name} must return a vector of shape {list(like.shape)}, not {got}."
-            )
-        return torch.as_tensor(result).detach().to(like)
-
-
-def _import(name: str) -> tuple[types.ModuleType, str]:
-    module = importlib.import_module(name)
-    if not hasattr(module, "__digest__"):  # Python will not reload it, so neither may the hash
-        path = Path(inspect.getfile(module))
-        root = path.parents[name.count(".") + (path.stem == "__init__")]
-        if root.name in ("site-packages", "dist-packages"):  # following imports would read them all
-            files = [path, *(root / name.partition(".")[0]).rglob("*.py")]
-            sources = {file: file.read_bytes() for file in files}
-        else:
-            sources = _sources(path, root)
-        vars(module)["__digest__"] = _digest(sources)
-    return module, module.__digest__
+    def has(self, name: str) -> bool:
+        return any(f"{known}.".startswith(f"{name}.") for known in self.files)
 
 
 def _run_file(path: Path) -> tuple[types.ModuleType, str]:
-    if not path.is_file():
-        raise InputError(f"There is no plug-in file {path}. Give its path from this folder.")
-    path = path.resolve()
-    sources = _sources(path, path.parent)
-    digest = _digest(sources)
-    name = f"plugin_{digest}"
-    if name not in sys.modules:
-        for loaded, module in list(sys.modules.items()):  # its helpers may have been edited too
-            if loaded != "__main__" and Path(vars(module).get("__file__") or "") in sources:
-                del sys.modules[loaded]
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        sys.modules[name] = module = types.ModuleType(name)
-        module.__file__ = str(path)
+    def read() -> _Sources:
+        if not path.is_file():
+            raise InputError(f"There is no plug-in file {path}. Give its path from this folder.")
+        return _read_sources(path.resolve().parent, "__plugin__", path.resolve())
+
+    sources = once(("plug-in", path.absolute()), read)
+    mine = [name for name in sources.others if _user_s_root(name)]
+    digest = digest_of([sources.digest, *map(_imported_digest, mine)])
+    package = f"plugin_{digest_of([repr(sources.files)])}"
+    return _Importer(sources, package).module("__plugin__"), digest
+
+
+class _Importer:
+    """Gives a plug-in's files a package of their own, so that no two plug-ins share a helper."""
+
+    def __init__(self, sources: _Sources, package: str) -> None:
+        self._sources, self._package = sources, package
+
+    def module(self, name: str) -> types.ModuleType:
+        full_name = f"{self._package}.{name}".rstrip(".")
+        parent, _, leaf = name.rpartition(".")
+        owner = self.module(parent) if name else None
+        if full_name not in sys.modules:
+            module = sys.modules[full_name] = types.ModuleType(full_name)
+            if name in self._sources.files:
+                self._run(module, *self._sources.files[name])
+            if owner:
+                setattr(owner, leaf, module)
+        return sys.modules[full_name]
+
+    def __call__(
+        self, name: str, scope: Any = None, _: Any = None, wanted: Any = (), level: int = 0
+    ) -> types.ModuleType:
+        """Stands in for `__import__`, also where a function imports long after loading."""
+        if level:
+            name = importlib.util.resolve_name("." * level + name, scope["__package__"])
+            name = name.removeprefix(self._package).lstrip(".")
+        elif not self._sources.has(name.partition(".")[0]):
+            return builtins.__import__(name, scope, None, wanted)
+        if name and not self._sources.has(name):
+            raise ModuleNotFoundError(f"No module named '{name}'")
+        module = self.module(name)
+        for item in wanted or ():
+            if self._sources.has(inner := f"{name}.{item}".lstrip(".")):
+                self.module(inner)
+        return module if wanted else self.module(name.partition(".")[0])
+
+    def _run(self, module: types.ModuleType, file: Path, text: bytes) -> None:
+        name = module.__name__
+        module.__file__ = str(file)
+        module.__package__ = name if file.stem == "__init__" else name.rpartition(".")[0]
+        module.__builtins__ = vars(builtins) | {"__import__": self}  # type: ignore[attr-defined]
         try:
-            exec(compile(sources[path], path, "exec"), vars(module))
+            exec(compile(text, file, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
-    return sys.modules[name], digest
 
 
-def _sources(path: Path, root: Path) -> dict[Path, bytes]:
-    """A file, and the files under `root` that it imports, directly or not."""
-    found: dict[Path, bytes] = {}
-    waiting = [path]
+@functools.cache
+def _imported_digest(name: str) -> str:
+    """Python does not load a module again after an edit, so neither does this hash it again."""
+    if root := _user_s_root(name):
+        return _read_sources(root, name).digest
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    if spec is None or spec.origin is None or not spec.has_location:
+        return ""
+    origin = Path(spec.origin)
+    files = sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin]
+    return digest_of(file.read_bytes() for file in files)
+
+
+def _user_s_root(name: str) -> Path | None:
+    """The folder that a module is imported from, unless it is an installed library."""
+    top = name.partition(".")[0]
+    if top in sys.stdlib_module_names | OWN_PACKAGES:
+        return None
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # a module that was made, not imported
+        return None
+    place = spec and next(iter(spec.submodule_search_locations or [spec.origin or ""]))
+    installed = not place or {"site-packages", "dist-packages"} & set(Path(place).parts)
+    return None if installed else Path(str(place)).parent
+
+
+def _read_sources(root: Path, first: str, first_file: Path | None = None) -> _Sources:
+    files: dict[str, tuple[Path, bytes]] = {}
+    waiting, seen = [first], set()
     while waiting:
-        if (file := waiting.pop()) in found or file.suffix != ".py" or not file.is_file():
+        if (name := waiting.pop()) in seen or not name:
             continue
-        found[file] = file.read_bytes()
-        for node in ast.walk(ast.parse(found[file], file)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                level = getattr(node, "level", 0)
-                package = getattr(node, "module", None) or ""
-                for alias in node.names:
-                    parts = f"{package}.{alias.name}".strip(".").split(".")
-                    place = file.parents[level - 1] if level else root
-                    for part in parts if level or parts[0] not in _OWN_PACKAGES else []:
-                        place /= part
-                        waiting += [place.with_suffix(".py"), place / "__init__.py"]
-    return found
+        seen.add(name)
+        place = root.joinpath(*name.split("."))
+        options = [place / "__init__.py", place.with_suffix(".py")]
+        file = (name == first and first_file) or next((it for it in options if it.is_file()), None)
+        waiting.append(name.rpartition(".")[0])
+        if file:
+            files[name] = file, file.read_bytes()
+            package = name if file.stem == "__init__" else name.rpartition(".")[0]
+            waiting += _imports_in(ast.parse(files[name][1], file), package)
+    tops = {name.partition(".")[0] for name in files}
+    return _Sources(files, sorted(name for name in seen if name.partition(".")[0] not in tops))
 
 
-def _digest(sources: dict[Path, bytes]) -> str:
-    return hashlib.sha256(b"\0".join(sources[path] for path in sorted(sources))).hexdigest()[:16]
+def _imports_in(tree: ast.AST, package: str) -> Iterator[str]:
+    """Every dotted name that may be a module of the user's."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            parts = package.split(".") if package else []
+            level = getattr(node, "level", 0)
+            base = parts[: len(parts) + 1 - level] if level else []
+            for alias in node.names:
+                name = ".".join(filter(None, [*base, getattr(node, "module", None), alias.name]))
+                if level or name.partition(".")[0] not in sys.stdlib_module_names | OWN_PACKAGES:
+                    yield name

@@ -1,32 +1,36 @@
 """Runs one plan to its stored result: reused if it is there, resumed if it was interrupted."""
 
 import contextlib
-import gc
 import logging
 import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import filelock
 import safetensors.torch
 import torch
 
 from common import checkpoint, hardware
-from common.errors import NotApplicable
-from common.files import StorageError, write_atomically
+from common.errors import NotApplicable, exit_as_failure
+from common.files import StorageError
+from common.inputs import Changed
 from common.metrics import Recorder
 from common.plan import Plan
 from common.simulation import Simulation
-from common.store import SCORED, Damaged, Result, read_result, write_result
+from common.store import (
+    SCORED,
+    Damaged,
+    Result,
+    model_file,
+    read_result,
+    require_whole,
+    write_result,
+)
 
 log = logging.getLogger("fldl")
-
-_LARGE_STATE = 2**21  # floats
 
 OnRound = Callable[[int, float | None], None]
 """Told the rounds done, and the mean accuracy if that round was evaluated."""
@@ -41,13 +45,7 @@ class Interrupted(KeyboardInterrupt):
 def stored_result(plan: Plan) -> Result | None:
     """A result that need not be computed again."""
     with contextlib.suppress(Damaged):  # `run` says so when it replaces it
-        result = read_result(plan.folder)
-        if (
-            result
-            and result.status in SCORED
-            and (not plan.config.save_models or _has_models(plan))
-        ):
-            return result
+        return _whole_result(plan)
     return None
 
 
@@ -58,23 +56,32 @@ def run(
     if result := stored_result(plan):
         return result
     simulation = simulation or plan.simulation()
-    if simulation.models.numel() > _LARGE_STATE:
-        gc.collect()  # the last run's state may be held by reference cycles in Flower's apps
+    plan.require_unchanged()
     with _exclusive(plan):
-        if result := stored_result(plan):  # by the process that held the lock
-            return result
         try:
-            read_result(plan.folder)
+            if result := _whole_result(plan):  # by the process that held the lock
+                return result
         except Damaged as damage:
             log.warning("%s Running it again.", damage)
         try:
-            with hardware.tuned_for_rounds():
+            with hardware.computing_on(plan.device), exit_as_failure():
                 return _Run(simulation, on_round).to_the_end()
         except StorageError:
             raise
         except Exception as error:
             record_failure(plan, error)
             raise
+
+
+def _whole_result(plan: Plan) -> Result | None:
+    result = read_result(plan.folder)
+    if result is None or result.status not in SCORED:
+        return None
+    models = [model_file(name) for name in plan.roster.honest_names if plan.config.save_models]
+    if not all(name in result.summary["checksums"] for name in models):
+        return None
+    require_whole(result, ["config.yaml", "run.json", *models])
+    return result
 
 
 def record_failure(plan: Plan, error: Exception) -> Result:
@@ -105,18 +112,26 @@ class _Run:
             simulation.host(self._play_rounds)
         if self._signals and recorder.rounds < plan.config.rounds:
             raise Interrupted(self._signals[0])
-        if plan.config.save_models:
-            for path, row in zip(_model_files(plan), simulation.models, strict=True):
-                write_atomically(
-                    path, safetensors.torch.save(simulation.task.model.state_dict(row))
-                )
+        try:
+            plan.require_unchanged()
+        except Changed:
+            self._checkpoint.unlink(missing_ok=True)
+            raise
         edges = simulation.wiring_in(recorder.rounds - 1).edges
-        result = write_result(plan, recorder.summary(), recorder.state["rows"], edges)
+        models = self._model_files() if plan.config.save_models else ()
+        result = write_result(plan, recorder.summary(), recorder.state["rows"], edges, models)
         for leftover in (self._checkpoint, *plan.folder.glob(".*.partial")):
             leftover.unlink(missing_ok=True)
         if self._signals:
             raise Interrupted(self._signals[0])
         return result
+
+    def _model_files(self) -> Iterator[tuple[str, bytes]]:
+        simulation = self._simulation
+        steps = self._recorder.rounds * simulation.config.train.local_steps
+        for name, row in zip(simulation.roster.honest_names, simulation.models, strict=True):
+            state = simulation.task.model.state_dict(row, steps)
+            yield model_file(name), safetensors.torch.save(state)
 
     def _play_rounds(self) -> None:
         simulation, recorder, config = self._simulation, self._recorder, self._plan.config
@@ -174,17 +189,6 @@ class _Run:
         self._simulation.restore(saved["models"], saved["simulation"])
         self._recorder.state = saved["recorder"]
         log.info("Resuming from round %d.", self._recorder.rounds)
-
-
-def _model_files(plan: Plan) -> list[Path]:
-    return [
-        plan.folder / "models" / f"node-{quote(name, safe='')}.safetensors"
-        for name in plan.roster.honest_names
-    ]
-
-
-def _has_models(plan: Plan) -> bool:
-    return all(path.exists() for path in _model_files(plan))
 
 
 @contextlib.contextmanager

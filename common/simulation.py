@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from common import checkpoint, hardware
+from common import checkpoint
 from common.adversary import Adversary
 from common.attacks import Scene, build_attack
 from common.catalog import Catalog
 from common.config import Config
 from common.data import Dataset
 from common.defence import Defence
-from common.errors import InputError, NotApplicable
-from common.flat import FlatModel, build_module
+from common.errors import InputError, NotApplicable, exit_as_failure
+from common.flat import SURVEYED_EXAMPLES, FlatModel, survey
+from common.memory import require_memory
+from common.models import build_module
 from common.plan import Plan
 from common.store import Result
 from common.streams import seed_for
@@ -37,10 +39,7 @@ class Simulation(abc.ABC):
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config, self.roster = plan, plan.config, plan.roster
-        hardware.require_device(plan.device)
         data = plan.load_data()
-        if data.checksum != plan.checksum:
-            raise InputError("The data changed after this command started. Run it again.")
         if not len(getattr(data, self.config.eval.split)):
             raise InputError("eval.split=validation needs examples: set dataset.validation=0.1.")
         self.task = _build_task(plan, data)
@@ -60,7 +59,8 @@ class Simulation(abc.ABC):
         from common import runner  # which imports this module
 
         base = config if isinstance(config, Config) else Config.parse(config or {})
-        return runner.run(Plan(cls, base.replace(settings)))
+        with exit_as_failure():
+            return runner.run(Plan(cls, base.replace(settings)))
 
     @classmethod
     @abc.abstractmethod
@@ -146,33 +146,39 @@ class Simulation(abc.ABC):
 
         def fresh_model() -> Tensor:
             seed = seed_for(self.config.seed, "target")
-            return task.model.row_of(
-                build_module(plan.model, task.data.shape, len(task.data.classes), seed).state_dict()
-            )
+            module = build_module(plan.model, task.data.shape, len(task.data.classes), seed)
+            survey(module, task.data, seed)
+            return task.model.row_of(module.state_dict())
 
-        wiring = self.plan.server_wirings()[0] if one_message else self.attacked
+        pretends = one_message and not self.attacked.server
+        wiring = self.plan.server_wirings()[0] if pretends else self.attacked
         self.attack.prepare(
             Scene(wiring, task.model, task.data.train, len(task.data.classes), fresh_model)
         )
 
 
 def _build_task(plan: Plan, data: Dataset) -> Task:
-    config, honest = plan.config, plan.roster.honest
+    config, honest = plan.config, len(plan.roster.honest)
+    on_device, batch_size = data.to(plan.device), config.train.batch_size
     module = build_module(plan.model, data.shape, len(data.classes), config.seed)
-    batch_size = config.train.batch_size
-    sample = data.train.inputs[torch.arange(min(batch_size, 32)) % len(data.train)].to(plan.device)
-    model = FlatModel(
-        module, sample, len(data.classes), batch_size, bf16=config.precision == "bf16"
-    )
-    at_once = (
-        min(len(honest), torch.get_num_threads()) if plan.device.type == "cpu" else len(honest)
-    )
-    floats = _COPIES_PER_NODE * len(honest) * model.size + 2 * at_once * model.activations
-    hardware.require_memory(
-        4 * floats + 8 * 64 * len(honest) * batch_size,
+    try:
+        seen = survey(module, on_device, config.seed)
+    except InputError as misfit:
+        if data.standardised is None:
+            raise
+        try:
+            return _build_task(plan, data.standardised)
+        except InputError as also:
+            raise InputError(f"With integers: {misfit} With floats: {also}") from None
+    size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    at_once = min(honest, torch.get_num_threads()) if plan.device.type == "cpu" else honest
+    activations = seen.activations * batch_size // SURVEYED_EXAMPLES
+    require_memory(
+        4 * (_COPIES_PER_NODE * honest * size + 2 * at_once * activations)
+        + 8 * 64 * honest * batch_size,
         plan.device,
-        f"A run of {len(honest):,} honest nodes with {model.size:,} parameters and "
-        f"batches of {batch_size:,}",
+        f"A run of {honest:,} honest nodes with {size:,} parameters and batches of {batch_size:,}",
         "Use fewer nodes, a smaller model or a smaller train.batch_size.",
     )
-    return Task(config, data.to(plan.device), model, plan.shards())
+    model = FlatModel(module, seen, on_device, batch_size, bf16=config.precision == "bf16")
+    return Task(config, on_device, model, plan.shards())

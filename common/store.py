@@ -1,9 +1,9 @@
 """A run's folder: how a result is written, found again and read."""
 
 import csv
-import hashlib
 import importlib.metadata
 import io
+import itertools
 import json
 import platform
 from collections.abc import Iterable, Mapping
@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import yaml
 
 from common import hardware
+from common.catalog import is_plain
 from common.delimited import as_text, from_text
 from common.errors import InputError
-from common.files import plain, write_atomically, write_json
+from common.files import json_text, plain, write_atomically, write_json
+from common.inputs import digest_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 SCORED = ("finished", "diverged")
+_LONGEST_NAME = 230  # file systems allow 255 bytes
 _LIBRARIES = ("fldl-bench", "torch", "torchvision", "flwr", "hydra-core", "numpy", "networkx")
 
 
@@ -81,8 +85,8 @@ def read_result(folder: Path) -> Result | None:
         result = Result(folder, summary, run, reused=True)
         if result.settings["setting"] != summary["setting"]:
             raise ValueError("run.json belongs to another run")
-        if result.status in SCORED and summary["metrics_checksum"] != _checksum(
-            (folder / "metrics.csv").read_bytes()
+        if result.status in SCORED and summary["metrics_checksum"] != digest_of(
+            [(folder / "metrics.csv").read_bytes()]
         ):
             raise ValueError("metrics.csv has changed")
     except InputError:
@@ -92,19 +96,35 @@ def read_result(folder: Path) -> Result | None:
     return result
 
 
+def require_whole(result: Result, names: Iterable[str]) -> None:
+    """Those of its other files must be as they were written."""
+    for name in names:
+        file, checksum = result.folder / name, result.summary["checksums"].get(name)
+        if not file.is_file() or digest_of([file.read_bytes()]) != checksum:
+            raise Damaged(f"{result.folder} is damaged ({name} has changed).")
+
+
+def model_file(node: str) -> str:
+    name = quote(node, safe="")
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:100]}-{digest_of([node])}"
+    return f"models/node-{name}.safetensors"
+
+
 def write_result(
     plan: "Plan",
     summary: dict[str, Any],
     rows: list[dict[str, Any]] | None = None,
     edges: list[tuple[int, int]] | None = None,
+    models: Iterable[tuple[str, bytes]] = (),
 ) -> Result:
     """summary.json comes last: a folder without one holds no result."""
     config = plain(plan.config.model_dump())
     for key in ("dataset", "partition", "model", "aggregator", "attack"):  # defaults may change
-        config[key] |= {k: v for k, v in getattr(plan, key).options.items() if v == plain(v)}
-    write_atomically(
-        plan.folder / "config.yaml", yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
-    )
+        options = getattr(plan, key).options.items()
+        config[key] |= {
+            name: value for name, value in options if is_plain(value) and value == plain(value)
+        }
     run = {
         "settings": plan.settings,
         "names": plan.roster.names,
@@ -112,12 +132,19 @@ def write_result(
         "versions": _versions(),
         "hardware": hardware.describe(plan.device) if rows else None,
     }
-    write_json(plan.folder / "run.json", run)
+    texts = {
+        "config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False),
+        "run.json": json_text(run),
+    }
     summary = {"format": FORMAT, "setting": plan.kind.setting, **summary, "oracle": plan.oracle}
     if rows:
-        table = csv_text(rows).encode()
+        table = csv_text(rows)
         write_atomically(plan.folder / "metrics.csv", table)
-        summary["metrics_checksum"] = _checksum(table)
+        summary["metrics_checksum"] = digest_of([table])
+    summary["checksums"] = {}
+    for name, content in itertools.chain(((n, t.encode()) for n, t in texts.items()), models):
+        write_atomically(plan.folder / name, content)
+        summary["checksums"][name] = digest_of([content])
     write_json(plan.folder / "summary.json", summary)
     return Result(plan.folder, plain(summary), plain(run))
 
@@ -131,10 +158,6 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
     writer.writerow(map(as_text, columns))
     writer.writerows([as_text(row.get(column)) for column in columns] for row in table)
     return text.getvalue()
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 @cache

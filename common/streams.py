@@ -59,6 +59,12 @@ def seeded_globals(seed: int, purpose: str, *position: int) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def global_generators() -> list[object]:
+    """Their states, to tell whether any has been drawn from."""
+    gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [torch.get_rng_state(), *gpu, np.random.get_state(), hash(random.getstate())]
+
+
 def stratified(strata: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Sorted indices of `count` examples, with every stratum in proportion."""
     count = min(count, len(strata))

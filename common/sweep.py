@@ -1,28 +1,28 @@
 """Many runs: each distinct one once, only those that are missing, and a failure stops no other."""
 
+import contextlib
 import functools
 import logging
+import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from common import display, hardware, runner
-from common.config import Config
-from common.errors import InputError, NotApplicable, WorkFailed
+from common.errors import InputError, NotApplicable, WorkFailed, exit_as_failure
 from common.files import StorageError
 from common.launchers import Launcher
-from common.metrics import Recorder
-from common.plan import Plan
+from common.plan import Plan, PortablePlan
 from common.progress import SweepProgress
-from common.simulation import Simulation
-from common.store import Result
+from common.store import SCORED, Result
 
 log = logging.getLogger("fldl")
 
-_TIMED_RUNS_PER_KIND = 4
+_TIMED_RUNS_PER_KIND = 3
+_TIMED_ROUNDS = 7
 
 
 class DryRun(Exception):
@@ -66,7 +66,7 @@ class Sweep:
         )
         if self.dry_run:
             raise DryRun(
-                f"{counts}, in about {display.duration(estimate_seconds(missing))} "
+                f"{counts}, in about {display.duration(estimate_seconds(missing, self.pictures))} "
                 "here without a launcher."
             )
         display.say(f"{counts}.")
@@ -94,12 +94,17 @@ class Sweep:
         raise_on_failures(results)
         return results
 
+    def check(self, plan: Plan) -> None:
+        """Raise what the run would raise before training."""
+        if self.launcher and self.launcher.is_remote and not hardware.is_here(plan.device):
+            plan = Plan(plan.kind, plan.config.replace({"device": "cpu"}))  # on a login node
+        with exit_as_failure():
+            plan.simulation()
+
     def _vet(self, plan: Plan) -> NotApplicable | None:
         """Bad input in any cell stops the sweep before the first one trains."""
-        if self.launcher and plan.device.type == "cuda":  # this may be a login node without one
-            plan = Plan(plan.kind, plan.config.replace({"device": "cpu"}))
         try:
-            plan.simulation()
+            self.check(plan)
         except NotApplicable as reason:
             return NotApplicable(str(reason))  # without the traceback, which holds the simulation
         except InputError:
@@ -112,11 +117,13 @@ class Sweep:
         self, launcher: Launcher, plans: list[Plan], finish: Callable[[Plan, Result], None]
     ) -> None:
         def on_done(cell: int, outcome: dict[str, Any]) -> None:
-            finish(plans[cell], Result(Path(outcome["folder"]), outcome["summary"], outcome["run"]))
+            plan = plans[cell]
+            if "refusal" in outcome:
+                finish(plan, runner.record_failure(plan, InputError(outcome["refusal"])))
+            else:
+                finish(plan, Result(plan.folder, outcome["summary"], outcome["run"]))
 
-        cells = [
-            functools.partial(_run_cell, plan.kind, plan.config, self.pictures) for plan in plans
-        ]
+        cells = [functools.partial(_run_cell, plan.portable(), self.pictures) for plan in plans]
         launcher.launch(
             cells, plans[0].folder.parent, any(p.device.type == "cuda" for p in plans), on_done
         )
@@ -129,7 +136,8 @@ def raise_on_failures(results: Sequence[Result]) -> None:
 
 def _attempt(plan: Plan, picture: bool, on_round: runner.OnRound | None = None) -> Result:
     try:
-        result = runner.run(plan, on_round)
+        with exit_as_failure():
+            result = runner.run(plan, on_round)
     except StorageError:
         raise
     except Exception as error:
@@ -140,51 +148,51 @@ def _attempt(plan: Plan, picture: bool, on_round: runner.OnRound | None = None) 
 
 
 def _run_cell(
-    kind: type[Simulation], config: Config, picture: bool, gpu: int | None
+    portable: PortablePlan, picture: bool, gpu: int | None, on_round: runner.OnRound
 ) -> dict[str, Any]:
-    if gpu is not None and config.device in ("auto", "cuda"):
-        config = config.replace({"device": f"cuda:{gpu}"})
-    result = _attempt(Plan(kind, config), picture)
-    return {"folder": result.folder, "summary": result.summary, "run": result.run}
+    try:
+        unplaced = gpu is not None and portable.config.device in ("auto", "cuda")
+        plan = portable.plan({"device": f"cuda:{gpu}"} if unplaced else None)
+    except InputError as refusal:
+        return {"refusal": str(refusal)}
+    result = _attempt(plan, picture, on_round)
+    return {"summary": result.summary, "run": result.run}
 
 
-def estimate_seconds(plans: Sequence[Plan]) -> float:
-    """From a few timed rounds of a few runs of each size."""
+def estimate_seconds(plans: Sequence[Plan], pictures: bool = False) -> float:
+    """From short whole runs of a few plans of each size, in a folder that is thrown away."""
     kinds = defaultdict(list)
     for plan in plans:
-        kinds[
-            repr(
-                [
-                    plan.settings[key]
-                    for key in ("setting", "model", "dataset", "nodes", "train", "rounds")
-                ]
-            )
-        ].append(plan)
+        sizes = ("setting", "model", "dataset", "nodes", "train", "rounds")
+        kinds[repr([plan.settings[key] for key in sizes])].append(plan)
     total = 0.0
     for members in kinds.values():
         timed = members[:: -(-len(members) // _TIMED_RUNS_PER_KIND)]
-        total += len(members) / len(timed) * sum(map(_estimate_one, timed))
+        seconds = [_estimate_one(plan, pictures) for plan in timed]
+        if not total:  # the first has also paid for all that is imported and cached once
+            first, seconds[0] = seconds[0], _estimate_one(timed[0], pictures)
+            total = max(0, first - seconds[0])
+        total += len(members) * statistics.fmean(seconds)
     return total
 
 
-def _estimate_one(plan: Plan) -> float:
-    began = time.perf_counter()
-    simulation = Plan(plan.kind, plan.config.replace({"runtime": "local"})).simulation()
-    recorder, config = Recorder(simulation), plan.config
-    times = [time.perf_counter()]
-
-    def rounds() -> None:
-        for round in range(4):
-            simulation.play(round)
-            simulation.models[0, 0].item()  # waits for a GPU
-            times.append(time.perf_counter())
-
-    with hardware.tuned_for_rounds():
-        simulation.host(rounds)
-        recorder.evaluate()
-    evaluation = time.perf_counter() - times[-1]
-    examples = len(getattr(simulation.task.data, config.eval.split))
-    evaluations = (
-        config.rounds // plan.settings["eval"]["every"] - 1 + max(1, examples / config.eval.samples)
-    )
-    return times[0] - began + config.rounds * (times[-1] - times[-3]) / 2 + evaluations * evaluation
+def _estimate_one(plan: Plan, picture: bool) -> float:
+    config, rounds = plan.config, min(plan.config.rounds, _TIMED_ROUNDS)
+    device = config.device if hardware.is_here(plan.device) else "cpu"
+    with tempfile.TemporaryDirectory() as out:
+        began = time.perf_counter()
+        changes = {"rounds": rounds, "eval.every": rounds, "adversary.start": 0}
+        short = Plan(
+            plan.kind, config.replace(changes | {"runtime": "local", "device": device, "out": out})
+        )
+        with contextlib.suppress(Exception):  # a plug-in's fault costs no time
+            short.simulation()  # a sweep checks each run first
+        summary = _attempt(short, picture).summary
+        seconds = time.perf_counter() - began
+    if summary["status"] not in SCORED:
+        return seconds
+    examples = len(getattr(plan.load_data(), config.eval.split))
+    evaluations = (config.rounds - 1) // plan.settings["eval"]["every"]
+    sampled = evaluations * min(1, config.eval.samples / examples)
+    further_rounds = (config.rounds - rounds) * summary["ms_per_round"] / 1e3
+    return seconds + further_rounds + sampled * summary["seconds_evaluating"]

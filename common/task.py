@@ -12,7 +12,7 @@ from common.config import Config
 from common.data import Dataset
 from common.flat import FlatModel
 from common.streams import stratified, stream
-from common.training import HONEST, Lesson, Minibatches, Trainer
+from common.training import Minibatches, Trainer
 
 ROOT_SET_SIZE = 100
 
@@ -24,14 +24,10 @@ class Task:
         self.config, self.data, self.model, self.shards = config, data, model, shards
 
     def trainer(
-        self,
-        purpose: str,
-        shards: Sequence[np.ndarray],
-        nodes: Sequence[int] | None = None,
-        lesson: Lesson = HONEST,
+        self, purpose: str, shards: Sequence[np.ndarray], nodes: Sequence[int] | None = None
     ) -> Trainer:
         batches = Minibatches(self.data.train, shards, self.config, purpose, nodes)
-        return Trainer(self.model, batches, self.config, lesson)
+        return Trainer(self.model, batches, self.config)
 
     def honest_trainer(self, ranks: Sequence[int] | None = None) -> Trainer:
         shards = self.shards if ranks is None else [self.shards[rank] for rank in ranks]
@@ -71,7 +67,9 @@ class OwnData:
         batches = self._trainer.batches
         indices = batches.indices(round * self._steps)[list(ids)]
         inputs, labels = batches.examples(indices.repeat_interleave(models.shape[1], dim=0))
-        logits = self._trainer.model.predict(models.flatten(0, 1), inputs)
+        logits = self._trainer.model.predict(
+            models.flatten(0, 1), inputs, (round + 1) * self._steps
+        )
         losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         return losses.view(*models.shape[:2], -1).mean(2).double().nan_to_num(torch.inf, torch.inf)
 

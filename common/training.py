@@ -3,17 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from common.config import Config
 from common.data import Split
 from common.flat import FlatModel
 from common.hardware import on_all_cores
+from common.passes import Batch, Gradients, Loss, cross_entropy
 from common.streams import seeded_globals, stream, upload
 
 _STEPS_PER_DRAW = 64  # a stream is slow to open, so each serves this many minibatches
@@ -52,34 +51,18 @@ class Minibatches:
         inputs = self.data.inputs.index_select(0, indices.flatten()).unflatten(0, indices.shape)
         return inputs, self.data.labels.take(indices)
 
-
-class Lesson(NamedTuple):
-    """What training teaches. An adversary may change the examples, or the loss."""
-
-    poison: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
-    loss: Callable[[Tensor, Tensor], Tensor] = functools.partial(
-        functional.cross_entropy, reduction="sum"
-    )
-    """Of logits and labels, summed over the examples."""
+    def dropout_streams(self, rows: int | slice, step: int) -> list[np.random.Generator]:
+        nodes = self.nodes[rows] if isinstance(rows, slice) else [self.nodes[rows]]
+        return [stream(self.seed, f"{self.purpose} dropout", node, step) for node in nodes]
 
 
-HONEST = Lesson()
-
-
-class _Step(NamedTuple):
-    number: int
-    indices: Tensor
-    draws: Sequence[Tensor]
-
-    def of(self, nodes: int | slice) -> "_Step":
-        return _Step(self.number, self.indices[nodes], [draws[nodes] for draws in self.draws])
+Poison = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a copy of a batch's inputs and labels to those to train on."""
 
 
 class Trainer:
-    def __init__(
-        self, model: FlatModel, batches: Minibatches, config: Config, lesson: Lesson = HONEST
-    ) -> None:
-        self.model, self.batches, self._lesson = model, batches, lesson
+    def __init__(self, model: FlatModel, batches: Minibatches, config: Config) -> None:
+        self.model, self.batches = model, batches
         self._settings, self._rounds = config.train, config.rounds
         self._passes = self._plan_passes(len(batches.nodes))
 
@@ -87,26 +70,38 @@ class Trainer:
         return self.model.initial.new_zeros(len(self.batches.nodes), self.model.trained_size)
 
     def train(
-        self, start: Tensor, momentum: Tensor, round: int, out: Tensor | None = None
+        self,
+        start: Tensor,
+        momentum: Tensor,
+        round: int,
+        out: Tensor | None = None,
+        poison: Poison | None = None,
+        loss: Loss = cross_entropy,
     ) -> Tensor:
         """Each node's model after one round of local steps. Updates `momentum` in place."""
         updates = start.new_empty(start.shape) if out is None else out
         first = round * self._settings.local_steps
-        steps = [
-            _Step(number, self.batches.indices(number), self._dropout_draws(number))
-            for number in range(first, first + self._settings.local_steps)
-        ]
+        steps = range(first, first + self._settings.local_steps)
+        indices = [self.batches.indices(step) for step in steps]
+        # Before the threads start, as the user's poison may draw from a global generator.
+        poisoned = poison and [_poisoned(poison, *self.batches.examples(each)) for each in indices]
         rate = self.learning_rate(round)
 
         def train_nodes(nodes: int | slice) -> None:
             # `.data` gives each view its own version counter: autograd would otherwise take
             # another thread's write to another row for a write to this one.
             source, target = start[nodes].data, updates[nodes].data
-            for step in steps:
-                self._descend(source, target, momentum[nodes], step.of(nodes), rate)
+            for step, chosen in zip(steps, indices, strict=True):
+                if poisoned:
+                    inputs, labels = (part[nodes] for part in poisoned[step - first])
+                else:
+                    inputs, labels = self.batches.examples(chosen[nodes])
+                dropout = functools.partial(self.batches.dropout_streams, nodes, step)
+                gradients = self.model.gradients(source, Batch(inputs, labels, step, dropout, loss))
+                self._descend(gradients, momentum[nodes], rate, target)
                 source = target
 
-        if self.model.draws_globally:
+        if self.model.fast is None:
             for row, node in enumerate(self.batches.nodes):
                 with seeded_globals(self.batches.seed, self.batches.purpose, node, round):
                     train_nodes(row)
@@ -127,44 +122,28 @@ class Trainer:
         }
         return self._settings.lr * factors[self._settings.schedule]
 
-    def _descend(
-        self, source: Tensor, target: Tensor, momentum: Tensor, step: _Step, rate: float
-    ) -> None:
-        model, settings = self.model, self._settings
-        count, size = model.trained_tensors, model.trained_size
-        views = model.unpack(source)
-        tensors = [view.requires_grad_() for view in views[:count]]
-        # The pass updates buffers in place, which under vmap works only on contiguous ones.
-        tensors += [view.clone(memory_format=torch.contiguous_format) for view in views[count:]]
-        inputs, labels = self.batches.examples(step.indices)
-        if self._lesson.poison:
-            inputs, labels = self._lesson.poison(inputs, labels)
-
-        # lerp(v, g / (1 - m), 1 - m) is m v + g: all tensors' momentum in one pass and one call.
-        share = 1 - settings.momentum
-        with torch.enable_grad():
-            logits = model.forward(tensors, inputs, step.draws, step=step.number)
-            loss = self._lesson.loss(logits.flatten(0, -2), labels.flatten())
-            gradients = torch.autograd.grad(
-                loss / (settings.batch_size * share), tensors[:count], materialize_grads=True
-            )
-        if size < model.size:
-            torch._foreach_copy_(model.unpack(target)[count:], tensors[count:])
-            source, target = source[..., :size], target[..., :size]
-        torch._foreach_lerp_(model.unpack(momentum), gradients, share)
-        if settings.weight_decay:
-            momentum.add_(source, alpha=settings.weight_decay)
-        torch.add(source, momentum, alpha=-rate, out=target)
-
-    def _dropout_draws(self, step: int) -> Sequence[Tensor]:
-        if not (sizes := self.model.mask_sizes):
-            return ()
-        purpose = f"{self.batches.purpose} dropout"
-        draws = [
-            stream(self.batches.seed, purpose, node, step).random(sum(sizes), dtype=np.float32)
-            for node in self.batches.nodes
-        ]
-        return upload(np.stack(draws), self.model.device).split(sizes, dim=1)
+    def _descend(self, gradients: Gradients, momentum: Tensor, rate: float, out: Tensor) -> None:
+        """torch.optim.SGD's step. Momentum is kept times (1 - m), so that one lerp updates it."""
+        layout, settings, weights = self.model.layout, self._settings, gradients.weights
+        if gradients.buffers:
+            torch._foreach_copy_(layout.unpack(out)[layout.trained_tensors :], gradients.buffers)
+            out = out[..., : layout.trained_size]
+        share, decay = 1 - settings.momentum, settings.weight_decay
+        averages = layout.unpack(momentum)
+        given = [gradient for gradient in gradients.values if gradient is not None]
+        if len(given) == len(averages):
+            torch._foreach_lerp_(averages, given, share)
+            if decay:
+                momentum.add_(weights, alpha=share * decay)
+            torch.add(weights, momentum, alpha=-rate / share, out=out)
+            return
+        out.copy_(weights)  # torch leaves a parameter without a gradient wholly alone
+        for weight, average, gradient in zip(
+            layout.unpack(out), averages, gradients.values, strict=True
+        ):
+            if gradient is not None:
+                average.lerp_(gradient.add(weight, alpha=decay), share)
+                weight.add_(average, alpha=-rate / share)
 
     def _plan_passes(self, nodes: int) -> Sequence[int | slice]:
         """The nodes of each forward and backward pass."""
@@ -176,3 +155,9 @@ class Trainer:
             passes = math.ceil(nodes * (model.activations + 4 * model.size) / _CACHED_FLOATS)
         width = math.ceil(nodes / passes)
         return [slice(first, first + width) for first in range(0, nodes, width)]
+
+
+def _poisoned(poison: Poison, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """It is shown one node's batch at a time, however many share the pass."""
+    poisoned_inputs, poisoned_labels = zip(*map(poison, inputs, labels), strict=True)
+    return torch.stack(poisoned_inputs), torch.stack(poisoned_labels)

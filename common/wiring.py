@@ -13,6 +13,7 @@ from common.inbox import Inbox, Pool
 from common.roster import Roster
 
 BYZANTINE = -1
+MOST_PAIRS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class Group:
     """The receivers' ranks; 0 for the server."""
     senders: tuple[tuple[int, ...], ...]
     """Each receiver's inputs in node order: an honest rank, or BYZANTINE."""
+    nodes: tuple[tuple[int, ...], ...]
+    """The same inputs by node id."""
     shares: tuple[tuple[float, ...], ...]
     server: bool
     device: torch.device
@@ -34,7 +37,7 @@ class Group:
     @cached_property
     def alike(self) -> bool:
         """All receivers hear the same senders with the same weights."""
-        return len(set(zip(self.senders, self.shares, strict=True))) == 1
+        return len(set(zip(self.nodes, self.shares, strict=True))) == 1
 
     @cached_property
     def index(self) -> Tensor:
@@ -65,15 +68,26 @@ class Group:
     def honest_part(self) -> "Group":
         """The same receivers without the Byzantine inputs. The weights are not renormalised."""
         kept = [
-            [(sender, share) for sender, share in zip(*row, strict=True) if sender != BYZANTINE]
-            for row in zip(self.senders, self.shares, strict=True)
+            [column for column in zip(*row, strict=True) if column[0] != BYZANTINE]
+            for row in zip(self.senders, self.nodes, self.shares, strict=True)
         ]
-        senders, shares = zip(*(zip(*row, strict=True) for row in kept), strict=True)
-        return Group(self.ids, senders, shares, self.server, self.device)
+        senders, nodes, shares = zip(*(zip(*row, strict=True) for row in kept), strict=True)
+        return Group(self.ids, senders, nodes, shares, self.server, self.device)
 
     @cached_property
     def first(self) -> "Group":
-        return Group(self.ids[:1], self.senders[:1], self.shares[:1], self.server, self.device)
+        return self._select(slice(1))
+
+    @cached_property
+    def parts(self) -> list["Group"]:
+        """So few receivers each that all distances between their inputs fit in memory."""
+        count = max(1, MOST_PAIRS // len(self.senders[0]) ** 2)
+        firsts = range(0, len(self.ids), count)
+        return [self._select(slice(i, i + count)) for i in firsts] if len(firsts) > 1 else [self]
+
+    def _select(self, rows: slice) -> "Group":
+        tables = (table[rows] for table in (self.ids, self.senders, self.nodes, self.shares))
+        return Group(*tables, self.server, self.device)  # type: ignore[call-arg, arg-type]
 
     def index_with(self, first_message: int, shared: bool) -> Tensor:
         """Pool rows, when forged messages follow from that row: one in all, or one a receiver."""
@@ -97,6 +111,7 @@ class Group:
             self.weights,
             self.rows,
             self.ids,
+            sender_ids=self.nodes,
             centres=starts if self.server else pool.vectors[: len(starts)],
             starts=starts,
             own_column=self.own_column,
@@ -116,13 +131,16 @@ class Wiring:
     def groups(self) -> list[Group]:
         members = defaultdict(list)
         for receiver, inputs in enumerate(self.inputs):
-            nodes = sorted(inputs)
+            nodes = tuple(sorted(inputs))
             senders = tuple(self.roster.ranks.get(node, BYZANTINE) for node in nodes)
             shares = tuple(inputs[node] for node in nodes)
-            members[len(senders), senders.count(BYZANTINE)].append((receiver, senders, shares))
+            members[len(senders), senders.count(BYZANTINE)].append(
+                (receiver, senders, nodes, shares)
+            )
         tables = (tuple(zip(*rows, strict=True)) for rows in members.values())
         return [
-            Group(ids, senders, shares, self.server, self.device) for ids, senders, shares in tables
+            Group(ids, senders, nodes, shares, self.server, self.device)
+            for ids, senders, nodes, shares in tables
         ]
 
     @cached_property

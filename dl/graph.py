@@ -7,6 +7,7 @@ import networkx as nx
 
 from common.catalog import Chosen
 from common.errors import InputError, NotApplicable, listing
+from common.graph_file import require_two_way
 from common.plan import Plan
 from common.streams import seed_for, seeded_globals
 from common.wiring import Wiring
@@ -58,7 +59,11 @@ def _graph_on(members: Sequence[int], plan: Plan, topology: Chosen) -> nx.Graph:
     else:
         seed = plan.config.seed
         with seeded_globals(seed, "topology"):
-            made = nx.Graph(topology.call_with(nodes=len(members), seed=seed_for(seed, "topology")))
+            made = topology.call_with(nodes=len(members), seed=seed_for(seed, "topology"))
+        # A matrix or a dictionary of neighbours can be one-sided too. A list of links cannot.
+        sided = isinstance(made, Mapping) or hasattr(made, "shape")
+        require_two_way(nx.DiGraph(made) if sided else made, f"topology={topology.name}")
+        made = nx.Graph(made)
         edges, ids = made.edges, by_name if set(made) == set(names) else dict(enumerate(members))
         if set(made) != set(ids):
             raise InputError(

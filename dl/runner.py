@@ -24,7 +24,8 @@ class Gossip(Simulation):
         updates, room = messages[: len(starts)], messages[len(starts) :]
         self._trainer.train(starts, self.momentum, round, out=updates)
         forged = self.adversary.forge(round, starts, updates, room) if self.adversary else {}
-        self.models, accepted = self.defence.exchange(wiring, messages, starts, forged, round)
+        models, accepted = self.defence.exchange(wiring, messages, starts, forged, round)
+        self.models = self.task.model.layout.with_valid_variances(models, starts)
         return accepted
 
     @classmethod

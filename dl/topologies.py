@@ -48,6 +48,7 @@ def dumbbell(nodes: int) -> nx.Graph:
     if nodes < 2:
         raise NotApplicable("A dumbbell needs at least two honest nodes.")
     half = nodes // 2
+    require_few_edges(math.comb(half, 2) + math.comb(nodes - half, 2) + 1)
     graph = nx.disjoint_union(complete(half), complete(nodes - half))
     graph.add_edge(half - 1, half)
     return graph
@@ -72,6 +73,7 @@ def small_world(nodes: int, seed: int, degree: EvenDegree = 4, p: Probability = 
 def scale_free(nodes: int, seed: int, attachments: Count = 2) -> nx.Graph:
     """Barabasi and Albert: each new node links to that many, preferring the well linked."""
     _require_room(nodes, attachments, "topology.attachments")
+    require_few_edges(attachments * (nodes - attachments))
     return nx.barabasi_albert_graph(nodes, attachments, seed)
 
 

@@ -21,20 +21,21 @@ nearest_to_median.needs = (2, 1)  # n >= 2f + 1, checked for every receiver befo
 class Reputation:
     """Drops the f senders that have been farthest from this receiver lately.
 
-    Each receiver gets its own instance, and its inputs come in the same order every round.
+    Each receiver gets its own instance.
     """
 
     needs = (2, 1)
 
     def __init__(self, memory: float = 0.9):
         self.memory = memory
-        self.remoteness = torch.zeros(0)
+        self.remoteness = {}
 
-    def __call__(self, updates, own, f):
+    def __call__(self, updates, own, senders, f):
         distances = (updates - own).norm(dim=1).nan_to_num(1e30, 1e30)
-        if len(self.remoteness) != len(updates):  # the first round, or a node has joined
-            self.remoteness = distances
-        self.remoteness = self.memory * self.remoteness + (1 - self.memory) * distances
-        kept = self.remoteness.argsort()[: len(updates) - f]
+        for sender, distance in zip(senders, distances.tolist(), strict=True):
+            past = self.remoteness.get(sender, distance)
+            self.remoteness[sender] = self.memory * past + (1 - self.memory) * distance
+        remoteness = distances.new_tensor([self.remoteness[sender] for sender in senders])
+        kept = remoteness.argsort()[: len(updates) - f]
         weights = torch.zeros_like(distances).index_fill(0, kept, 1 / len(kept))
         return updates[kept].mean(dim=0), weights  # returning weights fills byzantine_weight

@@ -1,13 +1,13 @@
 """Federated learning, as a Flower application."""
 
-import os
+from common.process import environment
 
 # Flower reads these when it is first imported.
-os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
-os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+with environment(FLWR_TELEMETRY_ENABLED="0", GRPC_VERBOSITY="error"):
+    import flwr.supercore.telemetry  # noqa: F401
 
-from fl.runner import Federation
-from fl.strategy import RobustStrategy
+    from fl.runner import Federation
+    from fl.strategy import RobustStrategy
 
 run = Federation.run
 

@@ -65,6 +65,12 @@ def needs(chosen: Chosen) -> tuple[int, int]:
     return next((pair for kind, pair in _NEEDS.items() if inherits(chosen, kind)), (0, 1))
 
 
+def weighs_by_claims(chosen: Chosen) -> bool:
+    """Whether a client counts for as many examples as it reports."""
+    unweighted = (flower.FedMedian, flower.FedTrimmedAvg, flower.Krum, flower.Bulyan)
+    return not any(inherits(chosen, kind) for kind in unweighted)
+
+
 def caveats(chosen: Chosen) -> list[str]:
     return [text for kind, text in _CAVEATS.items() if inherits(chosen, kind)]
 
@@ -141,9 +147,6 @@ def restore(strategy: flower.Strategy, state: dict[str, Any]) -> None:
 class StrategyAsRule(Aggregator):
     """A Flower strategy behind the aggregators' interface: its precondition, and a box to query."""
 
-    personal = stateful = True
-    sees = "vectors"
-
     def __init__(
         self,
         chosen: Chosen,
@@ -159,9 +162,9 @@ class StrategyAsRule(Aggregator):
     def oracle(self) -> bool:
         return True  # only to attach each client's claim
 
-    def shortfall(self, n: int, f: int) -> str | None:
-        lack = super().shortfall(n, f)
-        return lack and lack.replace(type(self).__name__, self._name)
+    @property
+    def name(self) -> str:
+        return self._name
 
     def aggregate(self, inbox: Inbox) -> Result:
         return torch.cat([self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]), None

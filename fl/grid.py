@@ -1,7 +1,8 @@
 """The server's link to its clients: in this process, and as the adversary sees it."""
 
+import contextlib
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -11,10 +12,20 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from common.errors import InputError
+from common.process import attribute_set
 from common.roster import Roster
 
 _RUN_ID = 1
 _POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a second while it waits
+
+
+@contextlib.contextmanager
+def task_identity_kept() -> Iterator[None]:
+    """A grid sets Flower's ids for the whole process, and the caller may be a Flower app too."""
+    with contextlib.ExitStack() as stack:
+        for name in ("_task_id", "_run_id", "_node_id"):
+            stack.enter_context(attribute_set(TaskIdentity, name, getattr(TaskIdentity, name)))
+        yield
 
 
 class SynchronousGrid(Grid):

@@ -10,9 +10,10 @@ import torch
 from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.supercore import telemetry
 
 from common.errors import InputError
-from common.launchers import prepare_ray
+from common.process import attribute_set, quiet_ray
 
 _SECONDS_TO_CONNECT = 120
 
@@ -45,11 +46,15 @@ def simulate(
 
     cores = torch.get_num_threads()
     gpu_share = min(1.0, torch.cuda.device_count() / cores) if device.type == "cuda" else 0.0
-    backend: dict[str, Any] = {
-        "client_resources": {"num_cpus": 1, "num_gpus": gpu_share},
-        "init_args": {"num_cpus": cores, **prepare_ray()},
-    }
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with (
+        quiet_ray() as arguments,
+        attribute_set(telemetry, "FLWR_TELEMETRY_ENABLED", "0"),
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+    ):
+        backend: dict[str, Any] = {
+            "client_resources": {"num_cpus": 1, "num_gpus": gpu_share},
+            "init_args": {"num_cpus": cores, **arguments},
+        }
         run_simulation(server, clients, nodes, backend_config=backend)
     if failures:
         raise failures[0]

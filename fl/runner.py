@@ -15,18 +15,18 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from common.aggregators import Mean
-from common.config import Config
 from common.defence import Defence
 from common.errors import InputError
 from common.inbox import Pool
-from common.plan import Plan
+from common.plan import Plan, PortablePlan
+from common.process import attribute_set
 from common.simulation import Simulation
 from common.streams import seeded_globals
 from common.wiring import Wiring
 from fl import flower_strategies, ray_runtime
 from fl.clients import SeparateClients, SharedClients, client_app
 from fl.flower_strategies import STRATEGIES, StrategyAsRule
-from fl.grid import AdversarialGrid, LocalGrid
+from fl.grid import AdversarialGrid, LocalGrid, task_identity_kept
 from fl.records import to_record, to_rows
 from fl.strategy import RobustStrategy
 
@@ -59,7 +59,8 @@ class Federation(Simulation):
             arrays, _ = strategy.aggregate_train(round + 1, grid.send_and_receive(messages))
         if not arrays:
             raise RuntimeError(f"{type(strategy).__name__} returned no model in round {round + 1}.")
-        self.models = to_rows([arrays], self.plan.device).expand(len(self.models), -1)
+        models = to_rows([arrays], self.plan.device).expand(len(self.models), -1)
+        self.models = self.task.model.layout.with_valid_variances(models, self.models)
         return getattr(strategy, "accepted", None)
 
     def host(self, rounds: Callable[[], None]) -> None:
@@ -80,11 +81,15 @@ class Federation(Simulation):
                 del self.grid
 
         nodes = len(self.roster.names)
-        with _quiet_flower(), _cheap_collections():
+        with (
+            attribute_set(logging.getLogger("flwr"), "disabled", True),
+            _cheap_collections(),
+            task_identity_kept(),
+        ):
             if self.config.runtime == "local":
                 serve(LocalGrid(client_app(SharedClients(self), self.roster, self._claims), nodes))
             else:
-                clients = SeparateClients(functools.partial(_simulate, self.config))
+                clients = SeparateClients(functools.partial(_simulate, self.plan.portable()))
                 ray_runtime.simulate(
                     serve, client_app(clients, self.roster, self._claims), nodes, self.plan.device
                 )
@@ -99,9 +104,7 @@ class Federation(Simulation):
         given = {
             key: value for key, value in strategy.options.items() if key in config.strategy.options
         }
-        settings["strategy"] = {"name": strategy.name, **given} | (
-            {"source": strategy.source} if strategy.source else {}
-        )
+        settings["strategy"] = {"name": strategy.name, **given, **strategy.digests()}
         plan.f, plan.uses_f = (
             given.get("num_malicious_nodes", plan.f),
             flower_strategies.needs(strategy)[0] > 0,
@@ -123,7 +126,10 @@ class Federation(Simulation):
         }
 
     def wire(self) -> tuple[Wiring, Wiring]:
-        return self.plan.server_wirings()
+        if not self._native:
+            return self.plan.server_wirings()
+        weighs = flower_strategies.weighs_by_claims(self.plan.transport)
+        return self.plan.server_wirings(self._claims.__getitem__ if weighs else lambda node: 1)
 
     def new_defence(self, server: bool, guessed: bool = False) -> Defence:
         if not self._native:
@@ -216,25 +222,21 @@ class _SharedStrategy(RobustStrategy):
         return models[0]
 
 
-def _simulate(config: Config) -> Simulation:
-    return Plan(Federation, config).simulation()
+def _simulate(portable: PortablePlan) -> Simulation:
+    plan = portable.plan()
+    simulation = plan.simulation()
+    plan.require_unchanged()
+    return simulation
 
 
 @contextlib.contextmanager
 def _cheap_collections() -> Iterator[None]:
     """Flower's Bulyan collects garbage once a client and round. Spare it all of torch's objects."""
+    if gc.get_freeze_count():  # by the caller, whose freeze must last
+        yield
+        return
     gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-
-
-@contextlib.contextmanager
-def _quiet_flower() -> Iterator[None]:
-    logger = logging.getLogger("flwr")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled

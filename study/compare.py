@@ -9,6 +9,7 @@ from common import display
 from common.cli import entry_point
 from common.command import Command, SweepOptions
 from common.config import Config, Count
+from common.inputs import pinned
 from common.plan import Plan
 from common.sweep import Sweep
 from study.arms import (
@@ -49,11 +50,13 @@ class Rung:
         return self.control.accuracy - self.attacked.accuracy
 
 
+@pinned()
 def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study:
     """One finding for each seat of the adversary."""
     seed_list = range(config.seed, config.seed + seeds)
     plans = plans_over(seed_list, "dl", config, {})
-    plans[0].simulation()  # what was asked for must be possible, even if some other rung is not
+    sweep = sweep or Sweep()
+    sweep.check(plans[0])  # what was asked for must be possible, even if some other rung is not
     display.notes(plans)
     top = f"DL {plans[0].transport.name}"
     arms: dict[tuple[str, str, bool], list[Plan]] = {}
@@ -66,7 +69,7 @@ def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study
                 for attacked, side in sides.items():
                     run = Plan(KINDS[setting], plan.config.replace(side))
                     arms.setdefault((seat, rung, attacked), []).append(run)
-    runs = run_arms(sweep or Sweep(), arms, "Comparison")
+    runs = run_arms(sweep, arms, "Comparison")
 
     findings, data = [], {}
     for seat in dict.fromkeys(seat for seat, _, _ in arms):

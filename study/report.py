@@ -13,7 +13,7 @@ from common.cli import entry_point
 from common.command import Command
 from common.config import Count, Section, flatten
 from common.files import write_atomically
-from common.store import Result, csv_text
+from common.store import SCORED, Result, csv_text
 from study import export, figures, overview
 from study.arms import CATALOGS
 from study.conditions import Condition, conditions_of
@@ -108,7 +108,7 @@ def _problems(store: Store) -> list[list[str]]:
     unscored = [
         [r.folder.name, f"{r.status}: {r.summary['reason']}"]
         for r in store.results
-        if "reason" in r.summary
+        if r.status not in SCORED
     ]
     return [["damaged", fault] for fault in store.skipped] + unscored
 

@@ -7,6 +7,7 @@ from common.cli import entry_point
 from common.command import Command, SweepOptions
 from common.config import Config, Count
 from common.errors import InputError, listing
+from common.inputs import pinned
 from common.plan import Plan
 from common.sweep import Sweep
 from study.arms import CATALOGS, Runs, plans_over, run_arms, sweep_of, what_seeds_vary
@@ -33,6 +34,7 @@ class Options(SweepOptions):
     """Use mnist5k and the MLP, in place of full MNIST and the paper's CNN."""
 
 
+@pinned()
 def reproduce(config: Config, seeds: int = 3, sweep: Sweep | None = None) -> Study:
     asked: list[tuple[list[Plan], Runs]] = []
 

@@ -58,13 +58,13 @@ class Arena:
         )
 
 
-def enlist(arena: Arena, budget: int) -> None:
+def enlist(arena: Arena, budget: int, sweep: Sweep) -> None:
     """As many applicable candidates as the budget can take through all stages."""
     base = arena.plan(CONTROL)
     if not base.roster.byzantine:
         raise InputError("There is no adversary to search for. Set adversary.count to 1 or more.")
     try:
-        arena.trial(CONTROL).simulation()
+        sweep.check(arena.trial(CONTROL))
     except NotApplicable as refusal:
         arena.refusal = str(refusal)
         return
@@ -206,7 +206,7 @@ def _breakage(results: list[Result], count: int, plans: list[Plan]) -> str:
     control, *attacked = results
     if control.status not in SCORED:
         return f"{count} (too few inputs)"
-    halfway = (control.summary["accuracy_mean"] + 1 / len(plans[0].load_data().classes)) / 2
+    halfway = (control.summary["accuracy_mean"] + 1 / plans[0].data.classes) / 2
     return str(count) * any(
         r.status in SCORED and r.summary["accuracy_mean"] < halfway for r in attacked
     )

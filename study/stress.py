@@ -12,6 +12,7 @@ from common.cli import entry_point
 from common.command import Command, SweepOptions, as_overrides
 from common.config import Config, flatten
 from common.errors import InputError
+from common.inputs import pinned
 from common.plan import Plan
 from common.sweep import DryRun, Sweep
 from dl import Gossip
@@ -34,6 +35,7 @@ class Options(SweepOptions):
     """Search runs for each rule in each setting. Most are short."""
 
 
+@pinned()
 def stress(
     configs: Sequence[Config], seeds: int = 3, budget: int = 40, sweep: Sweep | None = None
 ) -> list[Study]:
@@ -49,7 +51,7 @@ def stress(
         )
     everyone = [arena for arenas in by_rule.values() for arena in arenas]
     for arena in everyone:
-        search.enlist(arena, budget)
+        search.enlist(arena, budget, sweep)
     active = [arena for arena in everyone if not arena.refusal]
     if not active:
         raise InputError(everyone[0].refusal)

@@ -52,7 +52,7 @@ class Tiny:
         """The simulation after all its rounds, with nothing stored."""
         simulation = self.plan(setting, **settings).simulation()
         rounds = range(simulation.config.rounds)
-        with hardware.tuned_for_rounds():
+        with hardware.computing_on(simulation.plan.device):
             simulation.host(lambda: [simulation.play(round) for round in rounds])
         return simulation
 

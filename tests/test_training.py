@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from common import evaluation
 from common.errors import InputError
-from common.flat import build_module
 from common.layers import Layers
+from common.models import build_module
 
 
 class Convolutional(nn.Module):

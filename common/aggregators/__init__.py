@@ -4,7 +4,7 @@ from common.aggregators.base import Aggregator, Mean
 from common.aggregators.check import check_aggregator
 from common.aggregators.clipping import GTS, Balance, CenteredClipping, CSPlus, SCClip
 from common.aggregators.coordinatewise import Bridge, Meamed, Median, TrimmedMean
-from common.aggregators.plugin import OFFERED, PluginAggregator
+from common.aggregators.plugin import OFFERED, PluginAggregator, as_rule
 from common.aggregators.pre import ARC, NNM, Bucketing, Clip, PreAggregator
 from common.aggregators.reweighting import CAF, GeometricMedian
 from common.aggregators.selection import CGE, IOS, MDA, SMEA, Bulyan, Krum, MultiKrum
@@ -15,8 +15,8 @@ __all__ = [
     "AGGREGATORS", "ARC", "CAF", "CGE", "GTS", "IOS", "MDA", "NNM", "PRE_AGGREGATORS", "SMEA",
     "UBAR", "Aggregator", "Balance", "Bridge", "Bucketing", "Bulyan", "CSPlus", "CenteredClipping",
     "Clip", "FLTrust", "GeometricMedian", "Krum", "Meamed", "Mean", "Median", "MultiKrum",
-    "PluginAggregator", "PreAggregator", "SCClip", "TrimmedMean", "Zeno", "build_aggregator",
-    "check_aggregator",
+    "PluginAggregator", "PreAggregator", "SCClip", "TrimmedMean", "Zeno", "as_rule",
+    "build_aggregator", "check_aggregator",
 ]  # fmt: skip
 
 AGGREGATORS = Catalog(
@@ -58,5 +58,4 @@ PRE_AGGREGATORS = Catalog(
 
 def build_aggregator(chosen: Chosen, f: int | str) -> Aggregator:
     """A fresh rule, with no state, from a built-in or a plug-in."""
-    rule = chosen.instance(f=f)
-    return rule if isinstance(rule, Aggregator) else PluginAggregator(rule)
+    return as_rule(chosen.instance(f=f))

@@ -9,6 +9,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from common.calling import Declaring
 from common.config import Natural
 from common.inbox import Inbox
 
@@ -18,16 +19,24 @@ Geometry = Literal["distances", "coordinates", "vectors"]
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
-class Stage:
+class Stage(Declaring, defaults={"personal": True, "sees": "vectors", "stateful": True}):
     f: Natural | Literal["oracle"] | None = None
     """How many inputs may be Byzantine."""
 
     needs: ClassVar[tuple[int, int]] = (0, 1)
     """(a, b): the rule needs n >= a * f + b inputs."""
-    personal: ClassVar[bool] = False
-    """Whether it uses more than the inputs, so that equal inputs can give different results."""
-    sees: ClassVar[Geometry] = "distances"
+    personal: ClassVar[bool]
+    """False if it uses only the inputs, so that receivers with equal inputs can share a result."""
+    sees: ClassVar[Geometry]
     """What its result depends on, and so which smaller space an adversary can search in."""
+    stateful: ClassVar[bool]
+    """False if it carries nothing from one call to the next."""
+    pairwise: ClassVar[bool] = False
+    """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
 
     @property
     def uses_f(self) -> bool:
@@ -39,13 +48,13 @@ class Stage:
         if n >= a * f + b:
             return None
         formula = f"{a if a > 1 else ''}f + {b} = {a * f + b} with f = {f}" if a else b
-        return f"{type(self).__name__} needs at least {formula}"
+        return f"{self.name} needs at least {formula}"
 
     def _single(
         self, updates: Tensor, own: Tensor | None, start: Tensor | None, weights: Tensor | None
     ) -> Inbox:
         if self.uses_f and not isinstance(self.f, int):
-            raise ValueError(f"{type(self).__name__} needs f=, the number of Byzantine inputs.")
+            raise ValueError(f"{self.name} needs f=, the number of Byzantine inputs.")
         f = self.f if isinstance(self.f, int) else 0
         inbox = Inbox.single(updates, own, start, weights, f=f)
         if lack := self.shortfall(inbox.n, f):
@@ -61,8 +70,9 @@ class Stage:
 class Aggregator(Stage):
     """Subclasses define `weigh`, or `aggregate` if their result is not a weighted mean."""
 
-    stateful: ClassVar[bool] = False
     reads_data: ClassVar[bool] = False
+    reads_senders: ClassVar[bool] = False
+    batches_queries: ClassVar[bool] = True
     trains_root: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -110,6 +120,10 @@ class Aggregator(Stage):
 @dataclass(kw_only=True)
 class Mean(Aggregator):
     """The weighted mean: no defence."""
+
+    personal = False
+    sees = "distances"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         return inbox.combine(inbox.weights), inbox.weights

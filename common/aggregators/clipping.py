@@ -17,7 +17,8 @@ class SCClip(Aggregator):
     """own + sum w clip(x - own, tau) (He, Karimireddy and Jaggi, 2022)."""
 
     tau: Positive | Literal["ideal", "adaptive"] = 1.0
-    personal = True
+    sees = "distances"
+    stateful = False
 
     @property
     def oracle(self) -> bool:
@@ -55,7 +56,8 @@ class CSPlus(Aggregator):
     """SCClip with the (2f + 1)-th largest distance as its radius (Gaucher et al., 2024)."""
 
     needs = (2, 2)
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         radius = inbox.radii.kthvalue(inbox.n - 2 * inbox.f, keepdim=True).values
@@ -68,7 +70,8 @@ class GTS(Aggregator):
     """Gossip without the f inputs farthest from own; also called NNA (Gaucher et al., 2024)."""
 
     needs = (1, 2)
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         weights = inbox.weights * smallest(inbox.radii, inbox.n - inbox.f)
@@ -83,8 +86,7 @@ class CenteredClipping(Aggregator):
 
     tau: Positive = 1.0
     iterations: Count = 1
-    personal = True
-    stateful = True
+    sees = "distances"
 
     def aggregate(self, inbox: Inbox) -> Result:
         centre = inbox.start + self.recall(inbox)
@@ -112,7 +114,8 @@ class Balance(Aggregator):
     gamma: Positive = 0.3
     kappa: NonNegative = 1.0
     alpha: Fraction = 0.5
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         scale = self.gamma * math.exp(-self.kappa * inbox.round / inbox.rounds)

@@ -17,7 +17,9 @@ from common.kernels import average, ranked
 class Median(Aggregator):
     """Per coordinate; an even count averages the middle two (Yin et al., 2018)."""
 
+    personal = False
     sees = "coordinates"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         return _trimmed_mean(inbox, (inbox.n - 1) // 2), None
@@ -27,8 +29,10 @@ class Median(Aggregator):
 class TrimmedMean(Aggregator):
     """Per coordinate, the mean without the f largest and f smallest (Yin et al., 2018)."""
 
-    sees = "coordinates"
     needs = (2, 1)
+    personal = False
+    sees = "coordinates"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         return _trimmed_mean(inbox, inbox.f), None
@@ -38,9 +42,9 @@ class TrimmedMean(Aggregator):
 class Bridge(Aggregator):
     """Trims the neighbours only, then averages the rest with own (Yang and Bajwa, 2019)."""
 
-    sees = "coordinates"
     needs = (2, 1)
-    personal = True
+    sees = "coordinates"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         if inbox.own_column is None:
@@ -58,8 +62,10 @@ class Bridge(Aggregator):
 class Meamed(Aggregator):
     """Per coordinate, the mean of the n - f values nearest the median (Xie et al., 2018)."""
 
-    sees = "coordinates"
     needs = (2, 1)
+    personal = False
+    sees = "coordinates"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         return mean_around_median(inbox, inbox.n - inbox.f), None

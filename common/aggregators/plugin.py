@@ -1,4 +1,4 @@
-"""A rule that the user wrote for one receiver, run for all of them."""
+"""The user's rules: one written for one receiver, run for all of them, or a subclass."""
 
 import copy
 import inspect
@@ -8,16 +8,21 @@ from typing import Any
 import torch
 
 from common.aggregators.base import Aggregator, Result
+from common.calling import PerReceiver, checked, is_built_in, with_attributes
+from common.errors import InputError
 from common.inbox import Inbox
-from common.plugins import PerReceiver
 from common.streams import seeded_globals
 
-OFFERED = frozenset({"own", "own_index", "start", "weights", "round", "losses"})
+OFFERED = frozenset({"own", "own_index", "start", "weights", "senders", "round", "losses"})
+
+
+def as_rule(rule: Aggregator | Callable[..., Any]) -> Aggregator:
+    if not isinstance(rule, Aggregator):
+        return PluginAggregator(rule)
+    return rule if is_built_in(rule) else SubclassedAggregator(rule)
 
 
 class PluginAggregator(Aggregator):
-    personal = True
-
     def __init__(self, rule: Callable[..., Any], f: Any = None) -> None:
         super().__init__(f=f)
         self.call = PerReceiver(rule)
@@ -25,6 +30,7 @@ class PluginAggregator(Aggregator):
         vars(self).update(
             stateful=self.call.keeps_state,
             reads_data="losses" in self.call.parameters,
+            reads_senders="senders" in self.call.parameters,
             needs=getattr(declared, "needs", (0, 1)),
             sees=getattr(declared, "sees", "vectors"),
         )
@@ -32,20 +38,19 @@ class PluginAggregator(Aggregator):
         self._takes_f = "f" in self.call.parameters or "f" in built_with
 
     @property
+    def name(self) -> str:
+        return self.call.name
+
+    @property
     def uses_f(self) -> bool:
         return self._takes_f or super().uses_f
-
-    def shortfall(self, n: int, f: int) -> str | None:
-        lack = super().shortfall(n, f)
-        return lack and lack.replace(type(self).__name__, self.call.name)
 
     def aggregate(self, inbox: Inbox) -> Result:
         with seeded_globals(inbox.seed, "aggregator", inbox.round):
             results = [self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]
         models, weights = zip(*results, strict=True)
-        return torch.stack(models), None if any(w is None for w in weights) else torch.stack(
-            weights
-        )
+        has_weights = all(row is not None for row in weights)
+        return torch.stack(models), torch.stack(weights) if has_weights else None
 
     def _aggregate_one(self, inbox: Inbox, row: int) -> Result:
         receiver, losses = inbox.ids[row], inbox.losses
@@ -55,12 +60,60 @@ class PluginAggregator(Aggregator):
             "own_index": lambda: None if inbox.own_column is None else int(inbox.own_column[row]),
             "start": lambda: inbox.start[row].clone(),
             "weights": lambda: inbox.weights[row].to(updates.dtype, copy=True),
+            "senders": lambda: list(inbox.senders[row]),
             "f": lambda: inbox.f,
             "round": lambda: inbox.round,
             "losses": lambda: losses and (lambda models: losses([receiver], models[None])[0]),
         }
         state = self.state.setdefault(receiver, {})
         result = self.call(updates, offered, copy.deepcopy(state) if inbox.probing else state)
-        model, weights = result if isinstance(result, tuple) else (result, None)
-        weights = None if weights is None else torch.as_tensor(weights).to(inbox.weights)
-        return self.call.vector(model, updates[0]), weights
+        model, weights = (
+            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        )
+        if weights is not None:
+            weights = checked(weights, inbox.weights[row], self.name, "weights")
+        return checked(model, inbox.pool.vectors[0], self.name, "a vector"), weights
+
+
+class SubclassedAggregator(Aggregator):
+    """Hands the user's subclass copies and seeded generators, and keeps its attributes."""
+
+    def __init__(self, rule: Aggregator) -> None:
+        super().__init__(f=rule.f)
+        self._rule = rule
+        declarations = ("needs", "personal", "sees", "stateful", "pairwise", "trains_root")
+        vars(self).update({name: getattr(rule, name) for name in declarations})
+        vars(self).update(reads_data=True, reads_senders=rule.reads_senders)
+        if rule.stateful:  # its attributes may hold vectors, and a row for each receiver
+            vars(self).update(personal=True, sees="vectors", pairwise=False, batches_queries=False)
+
+    @property
+    def name(self) -> str:
+        return self._rule.name
+
+    @property
+    def uses_f(self) -> bool:
+        return True  # it may read f without saying so
+
+    @property
+    def oracle(self) -> bool:
+        return self._rule.oracle
+
+    def shortfall(self, n: int, f: int) -> str | None:
+        return self._rule.shortfall(n, f)
+
+    def aggregate(self, inbox: Inbox) -> Result:
+        attributes: Any = copy.deepcopy(self.state) if inbox.probing else self.state
+        with (
+            seeded_globals(inbox.seed, "aggregator", inbox.round),
+            with_attributes(self._rule, attributes) as rule,
+        ):
+            rule.f = inbox.f
+            result = rule.aggregate(inbox.copy())
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError(f"{self.name}.aggregate must return (models, weights or None).")
+        models, weights = result
+        if weights is not None:
+            weights = checked(weights, inbox.weights, self.name, "weights")
+        like = inbox.pool.vectors[:1].expand(len(inbox.ids), -1)
+        return checked(models, like, self.name, "models"), weights

@@ -41,7 +41,9 @@ class Remix:
         new = dataclasses.replace(old, pool=Pool(vectors), index=index, premixed=True)
         if self.merged_weights is None:
             return new
-        return dataclasses.replace(new, weights=self.merged_weights, own_column=None)
+        return dataclasses.replace(
+            new, weights=self.merged_weights, own_column=None, sender_ids=None
+        )
 
     def share_of(self, marked: Tensor) -> Tensor:
         """How much of each new input comes from the [r, n] marked old ones."""
@@ -70,6 +72,10 @@ class NNM(PreAggregator):
     """Each input becomes the mean of its n - f nearest, itself included (Allouah et al., 2023)."""
 
     needs = (2, 1)
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def remix(self, inbox: Inbox) -> Remix:
         nearest = inbox.squared_distances.topk(inbox.n - inbox.f, largest=False)
@@ -84,6 +90,9 @@ class Bucketing(PreAggregator):
     """Means of random groups of `size` inputs, drawn anew each round (Karimireddy et al., 2022)."""
 
     size: Count = 2
+    personal = False
+    sees = "distances"
+    stateful = False
 
     def __post_init__(self) -> None:
         self._calls = 0
@@ -112,7 +121,8 @@ class Clip(PreAggregator):
     """Shortens every step to at most tau (Sun et al., 2019)."""
 
     tau: Positive = 1.0
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def remix(self, inbox: Inbox) -> Remix:
         return _clipped(inbox, self.tau)
@@ -123,7 +133,8 @@ class ARC(PreAggregator):
     """Shortens the floor(2f (n - f) / n) longest steps to the next one (Allouah et al., 2025)."""
 
     needs = (2, 1)
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def remix(self, inbox: Inbox) -> Remix:
         clipped = 2 * inbox.f * (inbox.n - inbox.f) // inbox.n

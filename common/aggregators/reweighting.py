@@ -21,6 +21,10 @@ class GeometricMedian(Aggregator):
     tolerance: Positive = 1e-5
     """It stops at a step shorter than this fraction of the mean distance to the inputs."""
     max_iterations: Count = 1000
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def weigh(self, inbox: Inbox) -> Tensor:
         gram, finite = inbox.gram
@@ -49,6 +53,10 @@ class CAF(Aggregator):
     """Downweights inputs along the covariance's top direction (Allouah et al., 2025)."""
 
     needs = (2, 1)
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def weigh(self, inbox: Inbox) -> Tensor:
         gram, finite = inbox.gram

@@ -20,6 +20,10 @@ class Krum(Aggregator):
     """The input closest to its n - f - 2 nearest (Blanchard et al., 2017)."""
 
     needs = (2, 3)
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def aggregate(self, inbox: Inbox) -> Result:
         squares = inbox.squared_distances
@@ -33,6 +37,10 @@ class MultiKrum(Aggregator):
     """The mean of the n - f inputs with the best Krum scores (Blanchard et al., 2017)."""
 
     needs = (2, 3)
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def weigh(self, inbox: Inbox) -> Tensor:
         scores = krum_scores(inbox.squared_distances, inbox.n - inbox.f - 2)
@@ -44,7 +52,10 @@ class Bulyan(Aggregator):
     """n - 2f by repeated Krum, then the n - 4f nearest their median (El Mhamdi et al., 2018)."""
 
     needs = (4, 3)
+    personal = False
     sees = "coordinates"
+    stateful = False
+    pairwise = True
 
     def aggregate(self, inbox: Inbox) -> Result:
         n, f, squares = inbox.n, inbox.f, inbox.squared_distances
@@ -63,7 +74,9 @@ class IOS(Aggregator):
     """f times, drops the neighbour farthest from the weighted mean (Wu, Chen and Ling, 2023)."""
 
     needs = (1, 2)
-    personal = True
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def weigh(self, inbox: Inbox) -> Tensor:
         squares = inbox.squared_distances
@@ -87,7 +100,8 @@ class CGE(Aggregator):
     """The mean without the f longest steps (Gupta and Vaidya, 2020)."""
 
     needs = (2, 1)
-    personal = True
+    sees = "distances"
+    stateful = False
 
     def weigh(self, inbox: Inbox) -> Tensor:
         return smallest(inbox.step_lengths, inbox.n - inbox.f)
@@ -126,6 +140,11 @@ class SubsetRule(Aggregator):
 class MDA(SubsetRule):
     """The subset with the smallest diameter (El Mhamdi et al., 2018)."""
 
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
+
     def spread(self, squares: Tensor) -> Tensor:
         return squares.amax((2, 3))
 
@@ -133,6 +152,11 @@ class MDA(SubsetRule):
 @dataclass(kw_only=True)
 class SMEA(SubsetRule):
     """The subset whose covariance has the smallest top eigenvalue (Allouah et al., 2023)."""
+
+    personal = False
+    sees = "distances"
+    stateful = False
+    pairwise = True
 
     def spread(self, squares: Tensor) -> Tensor:
         finite = squares.sum((2, 3)).isfinite()

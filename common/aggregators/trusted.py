@@ -18,9 +18,8 @@ class Zeno(Aggregator):
 
     rho: NonNegative = 0.05
     needs = (1, 1)
-    personal = True
     reads_data = True
-    sees = "vectors"
+    stateful = False
 
     def weigh(self, inbox: Inbox) -> Tensor:
         scores = _input_losses(inbox) + self.rho * inbox.step_lengths.square()
@@ -33,9 +32,8 @@ class UBAR(Aggregator):
 
     alpha: Fraction = 0.5
     needs = (1, 2)
-    personal = True
     reads_data = True
-    sees = "vectors"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         near = smallest(inbox.radii, inbox.n - inbox.f) & ~inbox.is_own
@@ -48,9 +46,10 @@ class UBAR(Aggregator):
 class FLTrust(Aggregator):
     """Steps rescaled to the trusted one, weighted by their cosine with it (Cao et al., 2021)."""
 
-    personal = True
     reads_data = True
     trains_root = True
+    sees = "distances"
+    stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
         trusted = inbox.own if inbox.root_update is None else inbox.root_update

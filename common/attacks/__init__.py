@@ -76,6 +76,7 @@ ATTACKS = Catalog(
     supplied=OFFERED,
     takes_plugins=True,
     supplies_first=True,
+    file_options=("target",),
 )
 
 

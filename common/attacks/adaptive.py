@@ -9,13 +9,12 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from common.attacks.base import Attack, Scene, View
+from common.attacks.base import Attack, Predict, Scene, View
 from common.attacks.probe import Probe
 from common.attacks.steering import FiedlerMode, target_model
 from common.config import Name
 from common.data import Split
 from common.evaluation import distances_to
-from common.training import Lesson
 
 # Lengths of a push, in units of the honest inputs' spread.
 _AIMED_LENGTHS = (0.25, 0.5, 1, 2, 4, 16, 256)
@@ -33,6 +32,7 @@ class Adaptive(Attack):
     goal: Literal["degrade", "override", "isolate"] = "degrade"
     target: Name = "zeros"
     """For override: zeros, random, or a safetensors file."""
+    pairwise = True
 
     @property
     def queries_rule(self) -> bool:
@@ -55,7 +55,7 @@ class Adaptive(Attack):
         towards = aim if destination is None else destination - mean
         directions = [towards, -deviation, probe.start - mean, own - mean, last_push]
         if self._mode:
-            directions.append(-self._mode.gains[honest.rows].sign() * fiedler_pull[0])
+            directions.append(-self._mode.gains[list(honest.ids)].sign() * fiedler_pull[0])
         search = _Search(probe, torch.stack(directions, 1), destination)
 
         furthest = probe.inputs[search.progress(probe.honest_inputs).argmax(1)]
@@ -66,7 +66,7 @@ class Adaptive(Attack):
         view.memory["push"] = message - honest.mean
         return message
 
-    def measure(self, models: Tensor, held_out: Split) -> dict[str, list[float]]:
+    def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:
         return (
             {"target_distance": distances_to(models, self._target[0])}
             if self.goal == "override"
@@ -79,7 +79,7 @@ class Adaptive(Attack):
             return self._target
         # One aim for all, so that it also harms the nodes that are reached only indirectly.
         model = view.honest.pool.vectors.mean(0, keepdim=True)
-        step = view.trained(model, Lesson(loss=_expected_hits)) - model
+        step = view.trained(model, loss=_expected_hits) - model
         return normalize(step).sub_(normalize(model), alpha=_SHRINKING)
 
 

@@ -10,12 +10,17 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.attacks.probe import Box, Probe
+from common.calling import Declaring
 from common.config import NonNegative
 from common.data import Split
 from common.flat import FlatModel
 from common.inbox import Inbox
-from common.training import Lesson
+from common.passes import Loss, cross_entropy
+from common.training import Poison
 from common.wiring import Wiring
+
+Predict = Callable[[Tensor], list[Tensor]]
+"""From inputs to each honest node's logits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +48,7 @@ class View:
     byzantine_count: int = 1
     memory: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Kept between rounds for these receivers."""
-    train: Callable[[Lesson, Tensor], Tensor] | None = None
-    """(lesson, [r, d] models) -> those models after a round on the pooled data."""
+    train: Callable[..., Tensor] | None = None
     box: Box | None = None
     """The receivers' rule, to query."""
     out: Tensor | None = None
@@ -73,17 +77,22 @@ class View:
             goal, share.reciprocal().to(goal.dtype)
         )
 
-    def trained(self, models: Tensor, lesson: Lesson) -> Tensor:
+    def trained(
+        self, models: Tensor, *, poison: Poison | None = None, loss: Loss = cross_entropy
+    ) -> Tensor:
+        """[k, d] models after a round on the pooled data. Each call has its own momentum."""
         if self.train is None:
             raise ValueError("This attack trains on data, so it works only within a run.")
-        return self.train(lesson, models)
+        return self.train(models, poison=poison, loss=loss)
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
-class Attack:
+class Attack(Declaring, defaults={"personal": True}):
     has_fl_form: ClassVar[bool] = True
-    personal: ClassVar[bool] = True
-    """Whether receivers with the same honest inputs can get different messages."""
+    personal: ClassVar[bool]
+    """False if receivers with the same honest inputs always get the same message."""
+    pairwise: ClassVar[bool] = False
+    """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
 
     def __call__(self, honest: Tensor, *, start: Tensor | None = None, count: int = 1) -> Tensor:
         """The `[d]` message that `count` Byzantine clients add to `[n, d]` honest updates."""
@@ -103,7 +112,7 @@ class Attack:
         """[r, d] messages, or [1, d] for the same to all."""
         raise NotImplementedError
 
-    def measure(self, models: Tensor, held_out: Split) -> dict[str, list[float]]:
+    def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:
         """Extra columns of metrics.csv, one value a node."""
         return {}
 

@@ -1,6 +1,7 @@
-"""An attack that the user wrote for one receiver, run for all of them."""
+"""The user's attacks: one written for one receiver, run for all of them, or a subclass."""
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from common.attacks.base import Attack, ScaledAttack, View, strength_grid
 from common.attacks.probe import Probe
+from common.calling import PerReceiver, checked, with_attributes
 from common.errors import InputError
-from common.plugins import PerReceiver
 from common.streams import seeded_globals
 
 OFFERED = frozenset({"own", "start", "weights", "byzantine_weight", "count", "round", "epsilon"})
@@ -64,4 +65,25 @@ class PluginAttack(Attack):
             "epsilon": lambda: epsilon,
         }
         message = self._attack(updates, offered, memory.setdefault(str(row), {}))
-        return self._attack.vector(message, updates[0])
+        return checked(message, honest.pool.vectors[0], self._attack.name, "a vector")
+
+
+def forge_with_subclass(attack: Attack, view: View, attributes: dict[str, Any]) -> Tensor:
+    """Hands the user's subclass copies and seeded generators, and keeps its attributes."""
+    honest = view.honest
+    copies = dataclasses.replace(
+        view,
+        honest=honest.copy(whole_pool=True),
+        byzantine_weight=view.byzantine_weight.clone(),
+        out=None,
+    )
+    with (
+        seeded_globals(honest.seed, "attack", honest.round),
+        with_attributes(attack, attributes) as instance,
+    ):
+        messages = instance.forge(copies)
+    like = honest.pool.vectors[:1].expand(len(honest.ids), -1)
+    one_for_all = [(1, like.shape[1]), (like.shape[1],)]
+    return checked(messages, like, type(attack).__name__, "messages", *one_for_all).view(
+        -1, like.shape[1]
+    )

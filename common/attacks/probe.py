@@ -93,6 +93,7 @@ class Probe:
     def outputs(self, mixes: Tensor) -> Tensor:
         """[r, candidates, m] the rule's output under each candidate."""
         at_once = max(1, _FLOATS_PER_QUERY // self._coordinates[:, 0].numel())
+        at_once = at_once if self._defence.rule.batches_queries else 1
         parts = [self._ask(self._group, self.locate(part)) for part in mixes.split(at_once, dim=1)]
         return torch.cat(parts, 1)
 
@@ -108,10 +109,10 @@ class Probe:
         """Each receiver and candidate becomes a receiver of its own, all in one call."""
         layout = _layout(group, messages.shape[1])
         vectors = torch.cat([self.honest_inputs.flatten(0, 1), messages.flatten(0, 1)])
-        context: dict[str, Any] = {}
+        context: dict[str, Any] = {"starts": None, "centres": None}
         if self._defence.personal:
             located = self.locate(torch.stack(list(self._context.values()), 1))[layout.owners]
-            context = dict(zip(self._context, located.unbind(1), strict=True))
+            context |= dict(zip(self._context, located.unbind(1), strict=True))
             if layout.own_column is not None:
                 context["centres"] = vectors[layout.index.gather(1, layout.own_column)[:, 0]]
         inbox = dataclasses.replace(
@@ -121,6 +122,7 @@ class Probe:
             weights=layout.weights,
             rows=layout.rows,
             ids=layout.ids,
+            sender_ids=[nodes for nodes in group.nodes for _ in range(messages.shape[1])],
             own_column=layout.own_column,
             f=self._defence.tolerance(group),
             probing=True,

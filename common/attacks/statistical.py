@@ -68,6 +68,7 @@ class MinMax(Attack):
     """As far out as stays within the honest diameter (Shejwalkar and Houmansadr, 2021)."""
 
     direction: Literal["std", "unit", "sign"] = "std"
+    pairwise = True
 
     def forge(self, view: View) -> Tensor:
         honest = view.honest
@@ -105,6 +106,7 @@ class Fang(Attack):
     """Opposes the sign of the honest step in every coordinate (Fang et al., 2020)."""
 
     against: Literal["trimmed_mean", "krum"] = "trimmed_mean"
+    pairwise = True
 
     def forge(self, view: View) -> Tensor:
         honest = view.honest
@@ -147,6 +149,7 @@ class Mimic(Attack):
 
     warmup: Count = 10
     """Rounds in which it watches, before it settles on one node."""
+    pairwise = True
     personal = False
 
     def forge(self, view: View) -> Tensor:

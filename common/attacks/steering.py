@@ -10,7 +10,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.attacks.base import Attack, ScaledAttack, Scene, View
+from common.attacks.base import Attack, Predict, ScaledAttack, Scene, View
 from common.config import Name
 from common.data import Split
 from common.errors import InputError, NotApplicable, listing
@@ -45,7 +45,7 @@ class StateOverride(Attack):
     def forge(self, view: View) -> Tensor:
         return view.steering_to(self._target)
 
-    def measure(self, models: Tensor, held_out: Split) -> dict[str, list[float]]:
+    def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:
         return {"target_distance": distances_to(models, self._target)}
 
 
@@ -122,7 +122,7 @@ class Spectral(ScaledAttack):
             )
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
-        gains = self._mode.gains[view.honest.rows]
+        gains = self._mode.gains[list(view.honest.ids)]
         return view.honest.own, view.honest.own.addcmul(gains, self._mode.pull(view), value=-1)
 
 

@@ -3,12 +3,13 @@
 import functools
 
 from common.catalog import Catalog
-from common.data.dataset import Dataset, Source, Split
+from common.data.dataset import Dataset, Outline, Source, Split
 from common.data.own import Arrays, Images
 from common.data.public import Cifar10, Cifar100, FashionMnist, Mnist, Mnist5k
 from common.data.table import Table
+from common.inputs import stamp
 
-__all__ = ["DATASETS", "Dataset", "Source", "Split", "load_dataset"]
+__all__ = ["DATASETS", "Dataset", "Outline", "Source", "Split", "load_dataset"]
 
 DATASETS = Catalog(
     "dataset",
@@ -27,8 +28,7 @@ DATASETS = Catalog(
 
 def load_dataset(source: Source) -> Dataset:
     """Loaded once for a whole sweep, and again when one of its files changes."""
-    stats = [(file.absolute(), file.stat()) for file in source.files()]
-    return _load(source, tuple((file, stat.st_size, stat.st_ctime_ns) for file, stat in stats))
+    return _load(source, tuple(map(stamp, source.files())))
 
 
 @functools.lru_cache(maxsize=2)

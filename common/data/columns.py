@@ -88,6 +88,8 @@ def read_table(table: "Table") -> Examples:
     ]
     if not features or not len(frame):
         raise InputError(f"{table.path} needs rows with a label and at least one other column.")
+    # Each value is held as read, in float64, and as scaled, in float32.
+    table.require_memory(12 * len(frame) * sum(block.shape[1] for block in features))
     return Examples(
         np.hstack(features, dtype=float),
         labels[kept].to_numpy(str),

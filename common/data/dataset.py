@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from common.roster import in_natural_order
 from common.streams import stratified, stream
 
 MAX_CLASSES = 1000
+_VALUES_AT_ONCE = 2**21
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -30,7 +31,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, indices: np.ndarray) -> "Split":
+    def take(self, indices: np.ndarray | Tensor) -> "Split":
         return Split(self.inputs[indices], self.labels[indices], self.sites[indices])
 
     def to(self, device: torch.device) -> "Split":
@@ -47,6 +48,8 @@ class Dataset:
     """Empty unless the data says where each example comes from."""
     checksum: str
     notes: tuple[str, ...] = ()
+    standardised: "Dataset | None" = None
+    """If the inputs are integers: the same as scaled floats, for a model that takes none."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,6 +65,25 @@ class Dataset:
             name: getattr(self, name).to(device) for name in ("train", "validation", "test")
         }
         return dataclasses.replace(self, **splits)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What planning a run needs to know of a dataset."""
+
+    shape: tuple[int, ...]
+    classes: int
+    sites: tuple[str, ...]
+    training_sites: tuple[str, ...]
+    checksum: str
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, data: Dataset) -> "Outline":
+        trained = [data.sites[site] for site in data.train.sites.unique() if data.sites]
+        return cls(
+            data.shape, len(data.classes), data.sites, tuple(trained), data.checksum, data.notes
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,47 +134,53 @@ class Source:
         if not masks[0].any() or not is_test.any():
             raise InputError("The data leaves no training or no test examples. Add more.")
 
-        digest = hashlib.sha256(repr((examples.inputs.shape, classes, site_names)).encode())
+        digest = hashlib.sha256(
+            repr((examples.inputs.shape, examples.inputs.dtype.str, classes, site_names)).encode()
+        )
         for array in (examples.inputs, labels, sites, is_test):
             digest.update(np.ascontiguousarray(array).data)
-        scaled = self._scaled([examples.inputs[mask] for mask in masks])
-        train, validation, test = (
-            Split(inputs, torch.from_numpy(labels[mask]), torch.from_numpy(sites[mask]))
-            for inputs, mask in zip(scaled, masks, strict=True)
-        )
-        return Dataset(
-            train,
-            validation,
-            test,
-            classes,
-            site_names,
-            digest.hexdigest()[:16],
-            (*examples.notes, *notes),
-        )
 
-    def _scaled(self, parts: list[np.ndarray]) -> list[Tensor]:
+        def dataset(parts: Iterable[Tensor], standardised: Dataset | None = None) -> Dataset:
+            train, validation, test = (
+                Split(inputs, torch.from_numpy(labels[mask]), torch.from_numpy(sites[mask]))
+                for inputs, mask in zip(parts, masks, strict=True)
+            )
+            checksum, all_notes = digest.hexdigest()[:16], (*examples.notes, *notes)
+            return Dataset(
+                train, validation, test, classes, site_names, checksum, all_notes, standardised
+            )
+
+        inputs = examples.inputs
+        scaled = dataset(self._scaled(inputs, masks))
+        if (
+            inputs.dtype.kind not in "iu"
+            or _are_pixels(inputs)
+            or (self.mean, self.std) != (None, None)
+        ):
+            return scaled
+        integers = inputs if inputs.itemsize == 1 else inputs.astype(np.int64, copy=False)
+        return dataset((torch.from_numpy(integers[mask]) for mask in masks), scaled)
+
+    def _scaled(self, inputs: np.ndarray, masks: Sequence[np.ndarray]) -> Iterator[Tensor]:
         """Standardise each feature, or each channel, by the first part: the training data."""
-        train = parts[0]
-        unit = 255 if train.dtype == np.uint8 and train.ndim == 4 else 1
-        mean, std = _moments(train)
-        if train.ndim == 2:  # a rare yes/no feature would otherwise become a huge one
-            std = np.where(((train == 0) | (train == 1)).all(0) & (std > 0), 1.0, std)
+        unit = 255 if _are_pixels(inputs) else 1
+        mean, std = _moments(inputs, masks[0])
         mean = mean if self.mean is None else unit * self._per_channel("mean", len(mean))
         std = std if self.std is None else unit * self._per_channel("std", len(std))
         # What never varies in training is unknown to the model, and must not move it at test time.
         scale = np.divide(1, std, out=np.zeros_like(std), where=std > 0)
-
-        scaled = []
-        for part in parts:
-            values = torch.from_numpy(part).to(
-                torch.float32 if part.itemsize == 1 else torch.float64
-            )
-            shift, factor = (
-                torch.from_numpy(v).to(values).view(-1, *[1] * (part.ndim - 2))
-                for v in (mean, scale)
-            )
-            scaled.append(values.sub_(shift).mul_(factor).nan_to_num_(0).float())
-        return scaled
+        exact: type = np.float32 if inputs.itemsize == 1 else np.float64
+        shift, factor = (
+            v.astype(exact).reshape(-1, *[1] * (inputs.ndim - 2)) for v in (mean, scale)
+        )
+        for mask in masks:
+            scaled = torch.empty(mask.sum(), *inputs.shape[1:], dtype=torch.float32)
+            blocks = _in_blocks(inputs, mask)
+            for target, block in zip(scaled.split(_block_rows(inputs)), blocks, strict=False):
+                target.copy_(
+                    torch.from_numpy((block.astype(exact) - shift) * factor).nan_to_num_(0)
+                )
+            yield scaled
 
     def _per_channel(self, key: str, channels: int) -> np.ndarray:
         values = np.atleast_1d(getattr(self, key))
@@ -181,18 +209,39 @@ def _held_out(strata: np.ndarray, among: np.ndarray, fraction: float, purpose: s
     return mask
 
 
-def _moments(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _are_pixels(inputs: np.ndarray) -> bool:
+    return inputs.dtype == np.uint8 and inputs.ndim == 4
+
+
+def _block_rows(inputs: np.ndarray) -> int:
+    return max(1, _VALUES_AT_ONCE // max(1, inputs[0].size))
+
+
+def _in_blocks(inputs: np.ndarray, mask: np.ndarray) -> Iterator[np.ndarray]:
+    """The chosen examples, a few at a time, so that no temporary is as large as the data."""
+    chosen, rows = np.flatnonzero(mask), _block_rows(inputs)
+    return (inputs[chosen[first : first + rows]] for first in range(0, len(chosen), rows))
+
+
+def _moments(inputs: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Mean and standard deviation along the second axis, without the missing values."""
-    if train.dtype == np.uint8:  # counting is exact, and needs no floating-point copy
-        channels = torch.from_numpy(train).unbind(1)
-        counts = np.array(
-            [channel.flatten().bincount(minlength=256).numpy() for channel in channels]
-        )
+    if _are_pixels(inputs):  # counting is exact, and needs no floating-point copy
+        channels = torch.from_numpy(inputs[mask]).unbind(1)
+        counts = np.array([each.flatten().bincount(minlength=256).numpy() for each in channels])
         mean = counts @ np.arange(256) / counts.sum(1)
-        return mean, np.sqrt(
-            (counts * (np.arange(256) - mean[:, None]) ** 2).sum(1) / counts.sum(1)
-        )
-    values = np.ma.masked_invalid(
-        np.moveaxis(train, 1, 0).reshape(train.shape[1], -1).astype(float)
-    )
-    return values.mean(1).filled(0), values.std(1).filled(0) * (values.ptp(1).filled(0) > 0)
+        squares = counts * (np.arange(256) - mean[:, None]) ** 2
+        return mean, np.sqrt(squares.sum(1) / counts.sum(1))
+
+    def total(measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Of [values, channels] blocks."""
+        blocks = (np.moveaxis(block, 1, -1) for block in _in_blocks(inputs, mask))
+        tables = (block.reshape(-1, inputs.shape[1]).astype(float) for block in blocks)
+        return np.sum([np.nansum(measure(table), axis=0) for table in tables], axis=0)
+
+    count = total(np.isfinite).clip(min=1)
+    mean = total(lambda values: values) / count
+    std = np.sqrt(total(lambda values: (values - mean) ** 2) / count)
+    std[std < 1e-12 * np.abs(mean)] = 0  # a constant, but for the mean's rounding
+    if inputs.ndim == 2:  # a rare yes/no feature would otherwise become a huge one
+        std[(total(lambda values: np.abs(values * (values - 1)) > 0) == 0) & (std > 0)] = 1
+    return mean, std

@@ -13,7 +13,7 @@ from common.config import Count, Name
 from common.data.dataset import Examples, Source
 from common.delimited import existing_file, folded, spellings
 from common.errors import InputError, listing
-from common.hardware import require_memory
+from common.memory import require_memory
 
 _IMAGE_SUFFIXES = {
     ".bmp",
