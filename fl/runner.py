@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -212,7 +212,7 @@ class _SharedStrategy(RobustStrategy):
     def sender_of(self, reply: Message) -> int:
         return self._federation.grid.node_at[reply.metadata.src_node_id]
 
-    def combine(self, round: int, start: Tensor, updates: Tensor) -> Tensor:
+    def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
         defence, (group,) = self._federation.defence, self._federation.wiring_in(round).groups
         replies = torch.arange(len(updates), device=group.device)[None]
         inbox = defence.inbox(

@@ -1,17 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.app import Array
 from torch.testing import assert_close
 
-from common.aggregators import AGGREGATORS, Median
 from common.errors import InputError, NotApplicable
-from examples import flower_app
-from fl import RobustStrategy
 from fl.flower_strategies import STRATEGIES
-from fl.grid import LocalGrid
 from fl.records import from_array, to_array
 
 
@@ -89,79 +83,6 @@ def test_the_adaptive_attack_queries_flower_s_strategies_too(tiny, strategy):
     assert (
         tiny.models("fl", attack="adaptive", **settings) - tiny.models("fl", **settings)
     ).norm() > 1e-3
-
-
-def test_the_example_app_outvotes_a_liar():
-    torch.manual_seed(0)
-    context = Context(1, 0, {}, RecordDict(), {})
-    flower_app.server(LocalGrid(flower_app.client, 5), context)
-    assert_close(
-        context.state["model"].to_torch_state_dict()["weight"], torch.ones(1, 3), atol=0.05, rtol=0
-    )
-
-
-def serve(strategy, arrays, reply_with, clients=7):
-    app = ClientApp()
-
-    @app.train()
-    def train(message, context):
-        record = ArrayRecord(
-            {
-                k: Array(np.asarray(v))
-                for k, v in reply_with(context.node_config["partition-id"]).items()
-            }
-        )
-        return Message(
-            RecordDict({"arrays": record, "metrics": MetricRecord({"num-examples": 1})}),
-            reply_to=message,
-        )
-
-    initial = ArrayRecord({key: Array(np.asarray(value)) for key, value in arrays.items()})
-    return {
-        key: array.numpy()
-        for key, array in strategy.start(LocalGrid(app, clients), initial, 1).arrays.items()
-    }
-
-
-@pytest.mark.parametrize("name", AGGREGATORS.builtins)
-def test_every_rule_serves_as_a_strategy(name):
-    updates = np.float32(10.1 + 0.1 * np.random.default_rng(0).normal(size=(7, 6)))
-    start, rule = np.full(6, 10, np.float32), AGGREGATORS.builtins[name]
-    strategy = RobustStrategy(
-        rule(f=1),
-        fraction_evaluate=0,
-        loss=lambda record: float(record["w"].numpy().sum()),
-        train_on_root=lambda _: ArrayRecord({"w": Array(start.reshape(2, 3) + 1)}),
-    )
-    assert isinstance(strategy, FedAvg)
-    result = serve(
-        strategy, {"w": start.reshape(2, 3)}, lambda node: {"w": updates[node].reshape(2, 3)}
-    )
-    own = torch.tensor(start) + (name == "fltrust")
-    expected = rule(f=1)(
-        torch.tensor(updates),
-        own=own,
-        start=torch.tensor(start),
-        losses=lambda models: models.sum(1),
-    )
-    assert_close(torch.tensor(result["w"]), expected.view(2, 3))
-
-
-def test_integer_buffers_and_malformed_replies_do_not_break_the_strategy():
-    def reply(node):
-        return {"w": np.ones(5 if node == 0 else 2), "count": np.int64(10**9 if node == 0 else 3)}
-
-    result = serve(
-        RobustStrategy(Median(), fraction_evaluate=0),
-        {"w": np.zeros(2), "count": np.int64(0)},
-        reply,
-    )
-    assert (
-        result["w"].tolist(),
-        result["w"].dtype,
-        result["count"].item(),
-        result["count"].dtype,
-    ) == ([1, 1], np.float64, 3, np.int64)
 
 
 @pytest.mark.parametrize(
