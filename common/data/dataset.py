@@ -169,7 +169,7 @@ class Source:
         std = std if self.std is None else unit * self._per_channel("std", len(std))
         # What never varies in training is unknown to the model, and must not move it at test time.
         scale = np.divide(1, std, out=np.zeros_like(std), where=std > 0)
-        exact: type = np.float32 if inputs.itemsize == 1 else np.float64
+        exact: Any = np.float32 if inputs.itemsize == 1 else np.float64
         shift, factor = (
             v.astype(exact).reshape(-1, *[1] * (inputs.ndim - 2)) for v in (mean, scale)
         )
