@@ -54,7 +54,7 @@ def pairs(f: int, few: int) -> dict[str, tuple[Callable[[], Any], Callable[[], A
         "arc": (new(ours.ARC, f=f), new(pre.ARC, f), True),
         "sign_flip": (attacks.SignFlip, attack.SignFlipping, True),
         "ipm": (attacks.IPM, attack.InnerProductManipulation, True),
-        "alie": (attacks.ALIE, new(attack.ALittleIsEnough, -1.5), True),
+        "alie": (attacks.ALIE, new(attack.ALittleIsEnough, 1.5), True),
         "gaussian": (attacks.Gaussian, attack.Gaussian, False),
         "non_finite": (attacks.NonFinite, attack.Inf, False),
     }

@@ -23,11 +23,13 @@ def _stages(value: Any) -> Any:
     return _listed(value)
 
 
+Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
+Naturals = Annotated[tuple[Natural, ...], BeforeValidator(_listed)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 
@@ -101,6 +103,8 @@ class Train(Section):
     """As in torch.optim.SGD."""
     schedule: Literal["constant", "inverse_sqrt", "cosine", "step"] = "constant"
     """How the learning rate falls over the rounds."""
+    init_std: Positive | None = None
+    """In DL, start each node from its own N(0, init_std^2) weights, not from one shared model."""
 
 
 class Threat(Section):
@@ -149,7 +153,7 @@ class Config(Section):
     runtime: Literal["local", "ray"] = "local"
     """Where Flower's clients run."""
     attack: Choice = Choice(name="none")
-    epsilon: NonNegative | Literal["search"] | None = None
+    epsilon: Finite | Literal["search"] | None = None
     """The attack's strength, or search for the most harmful each round."""
     adversary: Threat = Threat()
     eval: Eval = Eval()

@@ -94,6 +94,7 @@ class Defence:
             rounds=self._rounds,
             root_update=root_update,
             losses=self._data and functools.partial(self._data.losses, round),
+            learning_rate=self._data and self._data.learning_rate(round),
         )
 
     def apply(self, inbox: Inbox, byzantine: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -73,6 +73,8 @@ class Inbox:
     """[r, d] a server's model after training on its root set."""
     losses: Callable[[Sequence[int], Tensor], Tensor] | None = None
     """(ids, [r, k, d] models) -> [r, k] losses on each receiver's own data."""
+    learning_rate: float | None = None
+    """This round's, for a rule that reads data within a run."""
     probing: bool = False
     """The call is an adversary's query, which must change no state."""
 

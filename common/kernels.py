@@ -72,8 +72,12 @@ def gram(vectors: Tensor) -> Tensor:
     products = _centred_gram(vectors)
     if products is None or len(_distances_from(products, cancellation=256)[1]):
         products = vectors.new_zeros(len(vectors), len(vectors), dtype=torch.float64)
+        # float64 products resolve float32 rows about any origin, but not float64 rows.
+        centre = _central_row(vectors) if vectors.dtype == torch.float64 else None
         for _, columns in tiles(1, len(vectors), vectors):
             tile = vectors[:, columns].double()
+            if centre is not None:
+                tile = tile - tile[centre]
             products.addmm_(tile, tile.T)
     return products
 
@@ -82,10 +86,7 @@ def _centred_gram(vectors: Tensor) -> Tensor | None:
     """In float32 on the CPU, about a row near the median. None if that is not to be had."""
     if not vectors.is_cpu or vectors.dtype != torch.float32:
         return None
-    sample = vectors[:, :: max(1, vectors.shape[1] // 32)].clone()
-    centre = int(
-        (sample - sample.nanmedian(0).values).square().sum(1).nan_to_num(math.inf).argmin()
-    )
+    centre = _central_row(vectors, stride=max(1, vectors.shape[1] // 32))
     products = vectors.new_zeros(len(vectors), len(vectors), dtype=torch.float64)
     for tile in vectors.split(max(1024, 2 * _TILE_FLOATS // len(vectors)), dim=1):
         centred = tile - tile[centre]
@@ -95,6 +96,11 @@ def _centred_gram(vectors: Tensor) -> Tensor | None:
         if products[centre, centre] == 0 and 2 * products.diagonal().isfinite().sum() > len(vectors)
         else None
     )
+
+
+def _central_row(vectors: Tensor, stride: int = 1) -> int:
+    sample = vectors[:, ::stride].contiguous()
+    return int((sample - sample.nanmedian(0).values).square().sum(1).nan_to_num(math.inf).argmin())
 
 
 def _distances_from(gram: Tensor, cancellation: float) -> tuple[Tensor, Tensor]:

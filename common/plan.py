@@ -106,13 +106,16 @@ class Plan:
         rule = self.new_rule()
         self.uses_f = rule.uses_f or any(stage().uses_f for stage in self.pre)
         self.oracle = rule.oracle or (self.uses_f and self.f == "oracle")
-        self.epsilon = getattr(build_attack(self.attack, config.epsilon), "epsilon", None)
+        attack = build_attack(self.attack, config.epsilon)
+        self.epsilon = getattr(attack, "epsilon", None)
 
         self.notes = [*data.notes, *(self.graph_file.notes if self.graph_file else ())]
         if rule.stateful and self.aggregator.source and "bucketing" in [s.name for s in self.pre]:
             self.notes.append(
                 "Bucketing draws new groups each round, so a rule's state cannot follow a sender."
             )
+        if self.attacked and attack.note:
+            self.notes.append(attack.note)
         settings = kind.settle(self, self._shared_settings(data))
         self.settings: dict[str, Any] = plain(settings)
         # Hashed as they are, since `plain` makes inf, nan and null all alike.

@@ -21,7 +21,7 @@ from common.memory import require_memory
 from common.models import build_module
 from common.plan import Plan
 from common.store import Result
-from common.streams import seed_for
+from common.streams import seed_for, stream
 from common.task import OwnData, Task
 from common.wiring import Wiring
 
@@ -52,6 +52,8 @@ class Simulation(abc.ABC):
             self._prepare_attack()
         self.models = self.task.model.initial.expand(len(self.roster.honest), -1)
         """[honest nodes, parameters] after the last aggregation."""
+        if self.config.train.init_std is not None:
+            self.models = self._separate_starts(self.config.train.init_std)
 
     @classmethod
     def run(cls, config: Config | Mapping[str, Any] | None = None, /, **settings: Any) -> Result:
@@ -126,6 +128,19 @@ class Simulation(abc.ABC):
             self.plan.server_wirings() if threat.consistent and not self.attacked.server else None,
         )
 
+    def _separate_starts(self, std: float) -> Tensor:
+        """Each node draws its trained parameters. Buffers keep the module's values."""
+        if self.attacked.server:
+            raise NotApplicable(
+                "train.init_std gives each node its own start, but in FL all start from the "
+                "server's model. Unset it, or run python -m dl.main."
+            )
+        models, size = self.models.clone(), self.task.model.trained_size
+        for rank, row in enumerate(models):
+            draws = stream(self.config.seed, "start", rank).normal(0, std, size)
+            row[:size] = torch.from_numpy(draws)
+        return models
+
     def _prepare_attack(self) -> None:
         plan, task = self.plan, self.task
         one_message = self.attacked.server or self.config.adversary.consistent
@@ -152,8 +167,9 @@ class Simulation(abc.ABC):
 
         pretends = one_message and not self.attacked.server
         wiring = self.plan.server_wirings()[0] if pretends else self.attacked
+        rounds = range(self.config.adversary.start, self.config.rounds)
         self.attack.prepare(
-            Scene(wiring, task.model, task.data.train, len(task.data.classes), fresh_model)
+            Scene(wiring, task.model, task.data.train, len(task.data.classes), fresh_model, rounds)
         )
 
 

@@ -62,6 +62,9 @@ class OwnData:
         self._trainer = task.trainer(purpose, [task.root_set(purpose)] if server else shards)
         self._steps = task.config.train.local_steps
 
+    def learning_rate(self, round: int) -> float:
+        return self._trainer.learning_rate(round)
+
     def losses(self, round: int, ids: Sequence[int], models: Tensor) -> Tensor:
         """[r, k] of [r, k, d] models, on one minibatch a receiver and round."""
         batches = self._trainer.batches

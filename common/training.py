@@ -77,12 +77,13 @@ class Trainer:
         out: Tensor | None = None,
         poison: Poison | None = None,
         loss: Loss = cross_entropy,
+        steps: int | None = None,
     ) -> Tensor:
         """Each node's model after one round of local steps. Updates `momentum` in place."""
         updates = start.new_empty(start.shape) if out is None else out
-        first = round * self._settings.local_steps
-        steps = range(first, first + self._settings.local_steps)
-        indices = [self.batches.indices(step) for step in steps]
+        count = steps or self._settings.local_steps
+        numbers = range(round * count, (round + 1) * count)
+        indices = [self.batches.indices(step) for step in numbers]
         # Before the threads start, as the user's poison may draw from a global generator.
         poisoned = poison and [_poisoned(poison, *self.batches.examples(each)) for each in indices]
         rate = self.learning_rate(round)
@@ -91,9 +92,9 @@ class Trainer:
             # `.data` gives each view its own version counter: autograd would otherwise take
             # another thread's write to another row for a write to this one.
             source, target = start[nodes].data, updates[nodes].data
-            for step, chosen in zip(steps, indices, strict=True):
+            for step, chosen in zip(numbers, indices, strict=True):
                 if poisoned:
-                    inputs, labels = (part[nodes] for part in poisoned[step - first])
+                    inputs, labels = (part[nodes] for part in poisoned[step - numbers.start])
                 else:
                     inputs, labels = self.batches.examples(chosen[nodes])
                 dropout = functools.partial(self.batches.dropout_streams, nodes, step)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from common.aggregators import Aggregator, Median, PluginAggregator, PreAggregator
 from common.defence import Defence
-from common.inbox import Inbox
+from common.inbox import NO_SENDERS, Inbox
 from common.streams import stream
 from fl.client_metrics import ClientMetrics
 from fl.global_model import Arrays, GlobalModel, record_of
@@ -67,6 +67,8 @@ class RobustStrategy(FedAvg):
         self._has_waited = False
 
         self._minimum = _fewest_inputs(self._defence, self._f)
+        if rule.reads_senders and self._defence.merges(_MOST_CLIENTS):
+            raise ValueError(NO_SENDERS)
         self.min_available_nodes = max(self.min_available_nodes, self._minimum)
         if self.fraction_train:
             self.min_train_nodes = max(self.min_train_nodes, self._minimum)
@@ -154,6 +156,7 @@ class RobustStrategy(FedAvg):
             updates,
             start[0],
             start[0],
+            sender_ids=[senders],
             f=self._f,
             seed=self._seed,
             round=round,

@@ -18,17 +18,19 @@ Changes = dict[str, Any]
 MEASURES = ("accuracy_mean", "accuracy_worst")
 # The finalists run on several seeds, as one run's end is noisy. These stay clear of the fresh ones.
 _FINAL_SEED_OFFSETS = (0, 1000, 2000)
+# A search within a round sees how far each sign moves the rule, but not which does more harm.
+_MIRRORED_ALIE = {"name": "alie", "mirrored": True}
 # Most promising first, as a small budget cuts the list short. A number multiplies the attack's
 # default strength.
-_CANDIDATES: list[tuple[str, float | str | None]] = [
+_CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     ("adaptive", None), ("state_override", None), ("alie", "search"), ("isolation", None),
-    ("ipm", "search"), ("sign_flip", 1), ("alie", 1), ("noisy", 1), ("min_max", None),
-    ("mimic", None), ("fang", None), ("dissensus", "search"), ("ipm", 1), ("sandtrap", None),
-    ("min_sum", None), ("label_flip", None), ("gaussian", 1), ("spectral", "search"),
-    ("non_finite", None), ("sign_flip", "search"), ("noisy", "search"), ("gaussian", "search"),
-    ("backdoor", 1), ("spectral", 1), ("alie", 3), ("ipm", 5), ("noisy", 4), ("dissensus", 2),
-    ("alie", 0.3), ("ipm", 0.25), ("noisy", 0), ("dissensus", 0.5), ("sign_flip", 5),
-    ("gaussian", 0.01), ("backdoor", 5),
+    ("ipm", "search"), ("sign_flip", 1), ("alie", 1), ("noisy", 1), (_MIRRORED_ALIE, "search"),
+    ("min_max", None), ("mimic", None), ("fang", None), ("dissensus", "search"), ("ipm", 1),
+    ("alie", -1), ("sandtrap", None), ("min_sum", None), ("label_flip", None), ("gaussian", 1),
+    ("spectral", "search"), ("non_finite", None), ("sign_flip", "search"), ("noisy", "search"),
+    ("gaussian", "search"), ("backdoor", 1), ("spectral", 1), ("alie", 3), ("alie", -3), ("ipm", 5),
+    ("noisy", 4), ("dissensus", 2), ("alie", 0.3), ("alie", -0.3), ("ipm", 0.25), ("noisy", 0),
+    ("dissensus", 0.5), ("sign_flip", 5), ("gaussian", 0.01), ("backdoor", 5),
 ]  # fmt: skip
 
 
@@ -73,13 +75,13 @@ def enlist(arena: Arena, budget: int, sweep: Sweep) -> None:
     attacks: list[Changes] = [{}] * (
         arena.config.attack.name != "none"
     )  # the user's own comes first
-    for name, strength in _CANDIDATES:
-        kind: Any = ATTACKS.builtins[name]
+    for choice, strength in _CANDIDATES:
+        kind: Any = ATTACKS.builtins[choice if isinstance(choice, str) else choice["name"]]
         if kind.has_fl_form or not one_message:
             scaled = issubclass(kind, ScaledAttack) and not isinstance(strength, str)
             attacks.append(
                 {
-                    "attack": name,
+                    "attack": choice,
                     "epsilon": round(kind.default_epsilon * strength, 6) if scaled else strength,
                 }
             )

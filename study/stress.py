@@ -141,6 +141,8 @@ def _label(plan: Plan) -> str:
 def _attack_in(runs: Runs, arena: Arena) -> str:
     settings = runs.results[0].settings
     words = [settings["attack"]["name"], str(settings.get("epsilon", "")).removesuffix(".0")]
+    if settings["attack"].get("mirrored"):
+        words.insert(0, "mirrored")
     if any(map(seat_of, arena.worst.values())):
         words.append(f"at {','.join(settings['adversary']['nodes'])}")
     if settings["adversary"].get("consistent"):

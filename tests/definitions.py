@@ -5,6 +5,7 @@ x is [n, d], w the weights, and `me` the row that is the receiver's own (None fo
 
 import itertools
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.linalg import norm
@@ -61,13 +62,33 @@ def scclip(c, tau=1.0):
     return c.own + sum(w * clip(z, tau) for w, z in zip(c.w, c.z, strict=True))
 
 
+def suspect_weight(c):
+    return c.f * max(Fraction(c.w[j]) for j in c.neighbours)
+
+
+def farthest_first(c):
+    return np.argsort(-np.nan_to_num(norm(c.z, axis=1), nan=np.inf))
+
+
 def cs_plus(c):
-    return scclip(c, sorted(norm(c.z, axis=1), reverse=True)[2 * c.f])
+    """The weights are added as exact fractions, here and in `gts`."""
+    clipped = Fraction(0)
+    for j in farthest_first(c):
+        if clipped >= 2 * suspect_weight(c):
+            return scclip(c, norm(c.z[j]))
+        clipped += Fraction(c.w[j])
+    return c.own
 
 
 def gts(c):
-    kept = np.argsort(norm(c.z, axis=1))[: c.n - c.f]
-    return c.own + c.w[kept] @ c.z[kept] / (c.w[kept].sum() if c.me is None else 1)
+    to_cut, kept = suspect_weight(c), {}
+    for j in farthest_first(c):
+        cut = min(to_cut, Fraction(c.w[j]))
+        to_cut -= cut
+        if cut < c.w[j]:
+            kept[j] = float(Fraction(c.w[j]) - cut)
+    total = sum(kept.values()) if c.me is None else 1
+    return c.own + sum(w * c.z[j] / total for j, w in kept.items())
 
 
 def ios(c):
@@ -190,14 +211,16 @@ def balance(c, gamma=0.3):
     return blend(c, [j for j in c.neighbours if norm(c.z[j]) <= gamma * norm(c.own)], 0.5)
 
 
-def ubar(c):
-    near = sorted(c.neighbours, key=lambda j: norm(c.z[j]))[: len(c.neighbours) - c.f]
+def ubar(c, rho=0.4):
+    degree = len(c.neighbours)
+    count = degree - c.f if rho is None else max(1, int(Fraction(str(rho)) * degree))
+    near = sorted(c.neighbours, key=lambda j: norm(c.z[j]))[:count]
     better = [j for j in near if c.loss(c.x[j]) <= c.loss(c.own)]
     return blend(c, better or [min(near, key=lambda j: c.loss(c.x[j]))], 0.5)
 
 
-def zeno(c):
-    scores = [c.loss(c.start) - c.loss(x) - 0.05 * norm(x - c.start) ** 2 for x in c.x]
+def zeno(c, rho=0.05):
+    scores = [c.loss(c.start) - c.loss(x) - rho * norm(x - c.start) ** 2 for x in c.x]
     return c.x[np.argsort(scores)[c.f :]].mean(axis=0)
 
 

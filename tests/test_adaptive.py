@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from common import hardware
 from common.aggregators import AGGREGATORS
 from common.attacks import ATTACKS
 from common.attacks.probe import Probe
@@ -71,6 +70,9 @@ def test_it_degrades_a_rule_more_than_the_usual_attacks(tiny, rule):
             "adversary__knowledge": "local",
             "topology": "torus",
         },
+        {"attack": "alie", "epsilon": "search", "aggregator": "gts", "mixing": "size"},
+        {"attack": {"name": "mimic", "victim": 2}},
+        {"attack": {"name": "backdoor", "replacement": True, "local_steps": 2, "rounds": 1}},
         *({"attack": attack} for attack in ATTACKS.builtins),
         *(
             {"aggregator": rule}
@@ -84,8 +86,11 @@ def test_a_gossip_round_never_reads_a_value_on_the_host(tiny, settings, monkeypa
     """The meta device has shapes but no values, so reading one, which would stall a GPU, fails."""
     plan = tiny.plan("dl", **{"attack": "ipm"} | settings)
     plan.device = torch.device("meta")
-    monkeypatch.setattr(hardware, "require_memory", lambda *_: None)
-    run = plan.simulation()
+    for name in ("simulation.require_memory", "module_state.bytes_of"):
+        monkeypatch.setattr(f"common.{name}", lambda *_: b"")
+    monkeypatch.setattr("common.trial._agree", lambda *_, **__: True)
+    monkeypatch.setattr("common.trial.Trial._matches", lambda *_: True)
+    run = plan.kind(plan)
     assert run.task.model.batches
     for round in range(2):
         run.play(round)

@@ -92,11 +92,71 @@ def test_rule_tells_apart_large_models_that_are_1e5_apart(name):
         ("scclip", {"tau": 3.0}),
         ("centered_clipping", {"iterations": 3}),
         ("balance", {"gamma": 0.55}),
+        ("ubar", {"rho": 0.05}),
+        ("ubar", {"rho": 0.7}),
+        ("ubar", {"rho": None}),
+        ("zeno", {"rho": 0}),
+        ("zeno", {"rho": 2}),
     ],
 )
 def test_options_match_their_definitions(name, options):
     for seed in range(4):
         assert_matches(name, random_case(seed, 9, 2, 40, server=seed % 2), **options)
+
+
+def test_with_equal_weights_gts_drops_exactly_f_and_cs_plus_clips_exactly_2f():
+    """Sums of 1 / n round both ways. Input j is the j-th unit vector, at length j."""
+    for n in range(4, 50):
+        lengths = torch.arange(n, dtype=torch.float64)
+        x = lengths.diag()
+        for f in range(n // 2):
+            dropped, clipped = lengths * (lengths < n - f), lengths.clamp_max(n - 1 - 2 * f)
+            assert torch.allclose(aggregators.GTS(f=f)(x, own=x[0]), dropped / n, atol=0)
+            assert torch.allclose(aggregators.CSPlus(f=f)(x, own=x[0]), clipped / n, atol=0)
+
+
+def test_gts_and_cs_plus_cut_by_the_heaviest_neighbour_and_not_by_own():
+    x, weights = torch.arange(5.0).diag(), torch.tensor([10, 1, 2, 3, 2]) / 18
+    kept = aggregators.GTS(f=1)(x, own=x[0], weights=weights) * 18
+    assert kept.tolist() == pytest.approx([0, 1 * 1, 2 * 2, 2 * 3, 0])
+    clipped = aggregators.CSPlus(f=1)(x, own=x[0], weights=weights) * 18
+    assert clipped.tolist() == pytest.approx([0, 1, 2, 3, 2])
+
+
+@pytest.mark.parametrize("value", [np.nan, 1e15])
+@pytest.mark.parametrize("server", [False, True])
+def test_gts_wholly_discards_f_wild_inputs_that_are_the_heaviest(value, server):
+    for seed in range(30):
+        case = random_case(seed, 17, 6, 10, server)
+        wild = case.neighbours[: case.f]
+        case.w[wild], case.x[wild] = case.w.max(), value
+        case.w /= case.w.sum()
+        assert np.allclose(aggregate(aggregators.GTS(f=6), case), definitions.gts(case), atol=1e-5)
+
+
+@pytest.mark.parametrize(("rho", "degree", "kept"), [(0.4, 8, 3), (0.4, 2, 1), (0.58, 50, 29)])
+def test_ubar_keeps_its_share_of_the_neighbours(rho, degree, kept):
+    x = torch.arange(degree + 1.0).diag()
+    result = aggregators.UBAR(rho=rho)(x, own=x[0], losses=lambda models: 0 * models.sum(1))
+    assert result.nonzero().flatten().tolist() == list(range(1, kept + 1))
+
+
+def test_ubar_keeps_own_when_no_near_neighbour_is_finite():
+    x = torch.tensor([[1.0, 2.0], [torch.nan, 0], [torch.inf, 0]])
+    result = aggregators.UBAR()(x, own=x[0], losses=lambda models: models.sum(1))
+    assert torch.equal(result, x[0])
+
+
+@pytest.mark.parametrize("setting", ["fl", "dl"])
+@pytest.mark.parametrize(("gain", "taken"), [(4.9, False), (5.1, True)])
+def test_zeno_derives_rho_from_the_learning_rate_of_the_round(tiny, setting, gain, taken):
+    """In round 3 lr is 0.001, so a step of length 1 must lower the loss by 5."""
+    train = {"lr": 0.002, "schedule": "inverse_sqrt"}
+    run = tiny.plan(setting, aggregator="zeno", nodes=3, train=train).simulation()
+    group, updates = run.control.groups[0].first, torch.tensor([[0.0], [1.0]])
+    inbox = run.defence.inbox(group, Pool(updates), updates[:1], round=3)
+    inbox = dataclasses.replace(inbox, losses=lambda _, models: -gain * models[:, :, 0])
+    assert run.defence.rule.aggregate(inbox)[0].item() == taken
 
 
 def test_ideal_radius_comes_from_the_honest_inputs():
@@ -205,6 +265,9 @@ def test_all_receivers_at_once_equals_one_at_a_time(name, nodes, pre):
     class Data:
         def losses(self, round, ids, models):
             return models.square().sum(2).double()
+
+        def learning_rate(self, round):
+            return 0.1
 
     defence = Defence(AGGREGATORS.builtins[name](), pre, f=1, data=Data())
     buffer = torch.cat([updates, torch.empty(len(messages), 30)])

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 from common import attacks
 from common.aggregators import Krum
+from common.errors import InputError
+from study.search import Arena, enlist
 
 
 @pytest.fixture
@@ -49,8 +51,26 @@ def test_simple_formulas(models):
     assert_close(attacks.SignFlip()(honest), -mean)
     assert_close(attacks.SignFlip(epsilon=3)(honest), -3 * mean)
     assert_close(attacks.IPM()(honest, start=start), start - 2 * (mean - start))
-    assert_close(attacks.ALIE()(honest), mean - 1.5 * honest.std(0))
+    assert_close(attacks.ALIE()(honest), mean + 1.5 * honest.std(0))
+    assert_close(attacks.ALIE(epsilon=-2)(honest), mean - 2 * honest.std(0))
     assert_close(attacks.ALIE()(honest[:1]), honest[0])
+
+
+@pytest.mark.parametrize("attack", [attacks.ALIE, attacks.MinMax, attacks.MinSum])
+def test_on_gradients_the_deviation_is_subtracted_as_the_authors_do(models, attack):
+    honest, start = models
+    gradients = (start - honest) / 0.1
+    for mirrored, sign in ((False, -1), (True, 1)):
+        sent = (start - attack(mirrored=mirrored)(honest, start=start)) / 0.1
+        offset = sent - gradients.mean(0)
+        assert functional.cosine_similarity(offset, sign * gradients.std(0), dim=0) > 0.999
+
+
+def test_a_subclass_may_have_a_whole_number_as_its_default_strength(models):
+    class Tripled(attacks.SignFlip):
+        default_epsilon = 3
+
+    assert_close(Tripled()(models[0]), -3 * models[0].mean(0))
 
 
 def test_noise_has_its_distribution(models):
@@ -75,7 +95,7 @@ def test_min_max_and_min_sum_sit_on_their_bounds(models, direction):
     honest, start = models
     table = torch.tensor(definitions.squares(honest.double().numpy()))
     step = honest.mean(0) - start
-    away = -{"std": honest.std(0), "unit": step, "sign": step.sign()}[direction]
+    away = {"std": honest.std(0), "unit": -step, "sign": -step.sign()}[direction]
     for attack, reduce in ((attacks.MinMax, torch.amax), (attacks.MinSum, torch.sum)):
         message = attack(direction=direction)(honest, start=start)
         reached = reduce((honest - message).square().sum(1), 0)
@@ -119,6 +139,21 @@ def test_mimic_copies_the_outlier_and_then_sticks_with_it(tiny, models):
         assert torch.equal(message[0], updates[2])
 
 
+def test_mimic_copies_the_victim_that_it_is_given(tiny, models):
+    assert torch.equal(attacks.Mimic(victim=3)(models[0]), models[0][3])
+    settings = {"attack": "mimic", "topology": "ring", "adversary__nodes": [1]}
+    _, updates, messages, _, _ = one_round(tiny, attack__victim=5, **settings)
+    assert len(messages) == 2
+    assert all(torch.equal(message, updates[4]) for message in messages.values())  # node 5
+    with pytest.raises(InputError, match="node 1, which is Byzantine"):
+        one_round(tiny, attack__victim=1, **settings)
+
+
+def test_the_header_tells_the_two_sign_flips_apart(tiny, cli):
+    shown = cli("fl.main", *tiny.overrides, "attack=sign_flip").out
+    assert "attack=ipm epsilon=1" in " ".join(shown.split())
+
+
 @pytest.mark.parametrize("epsilon", [0.5, 1, 2])
 def test_dissensus_scales_the_honest_pull(tiny, epsilon):
     _, updates, messages, weights, means = one_round(
@@ -140,13 +175,18 @@ def test_sandtrap_sends_the_others_the_mean_without_the_victim(tiny):
         assert_close(messages[rank], updates[[0, 1, 3, 4, 5, 6, 7]].mean(0))
 
 
-def test_spectral_cancels_the_pull_along_the_fiedler_vector(tiny):
-    run, updates, messages, _, means = one_round(tiny, attack="spectral", topology="dumbbell")
-    fiedler = torch.tensor(
-        np.linalg.eigh(nx.laplacian_matrix(run.graph.subgraph(range(8)), range(8)).toarray())[1][
-            :, 1
-        ]
-    ).float()
+@pytest.mark.parametrize("mixing", ["uniform", "metropolis", "size"])
+def test_spectral_cancels_the_pull_along_the_weighted_fiedler_vector(tiny, mixing):
+    _, updates, messages, weights, means = one_round(
+        tiny,
+        attack="spectral",
+        topology="scale_free",
+        partition="quantity",
+        mixing=mixing,
+        adversary__links=[0, 5],
+    )
+    graph = nx.from_numpy_array((weights + weights.T).double().numpy() / 2)
+    fiedler = torch.tensor(np.linalg.eigh(nx.laplacian_matrix(graph).toarray())[1][:, 1]).float()
     assert_close(fiedler @ means, fiedler @ updates)
     (a, first), (b, second) = messages.items()
     assert_close(
@@ -169,6 +209,38 @@ def test_the_backdoor_works_and_hides(tiny, setting):
     )
     assert planted.summary["backdoor_success"] > 0.9 > 0.5 > absent.summary["backdoor_success"]
     assert planted.summary["accuracy_mean"] > 0.75
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_replacement_gives_the_mean_the_whole_poisoned_step(tiny, count):
+    """Seven poisoned steps are one round of the plain backdoor where every node takes seven."""
+    settings = {"attack": "backdoor", "topology": "torus", "adversary__count": count}
+
+    def steps(**changes):
+        run = tiny.plan("dl", **settings, **changes).simulation()
+        forged = run.adversary.forge(0, run.models, run.models)
+        return {group: rows - run.models[0] for group, rows in forged.items()}
+
+    replacing = steps(attack__replacement=True, attack__local_steps=7)
+    plain = steps(epsilon=1, train__local_steps=7)
+    for (group, sent), step in zip(replacing.items(), plain.values(), strict=True):
+        assert_close(group.byzantine_count / 5 * sent, step)  # five inputs on a torus
+
+
+@pytest.mark.parametrize("setting", ["fl", "dl"])
+def test_replacement_plants_the_backdoor_in_the_one_round_chosen(tiny, setting):
+    attack = {"name": "backdoor", "label": 3, "replacement": True, "rounds": 40}
+    settings = {"rounds": 42, "eval__every": 1}
+    attacked = tiny.run(setting, attack=attack, **settings).metrics.groupby("round").first()
+    control = tiny.run(setting, **settings).metrics.groupby("round").first()
+    assert attacked.loss[40] == pytest.approx(control.loss[40], rel=1e-4)  # after rounds 0 to 39
+    assert attacked.backdoor_success[40] < 0.5 < 0.9 < attacked.backdoor_success[41]
+
+
+@pytest.mark.parametrize("round", [1, 5])
+def test_a_backdoor_round_that_never_comes_is_refused(tiny, round):
+    with pytest.raises(InputError, match="only in rounds 2 to 4"):
+        tiny.run("fl", attack="backdoor", attack__rounds=[3, round], adversary__start=2)
 
 
 @pytest.mark.parametrize("value", ["nan", "inf", "-inf", 1e38])
@@ -204,6 +276,29 @@ def test_search_moves_each_receiver_about_as_far_as_the_best_fixed_strength(tiny
     assert (displacement(attack=attack, epsilon="search") > 0.9 * fixed.amax(0)).all()
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_the_search_finds_the_sign_of_alie_that_moves_the_median(tiny, side):
+    """Five of the eight honest inputs are equal, so the median can move only towards the rest."""
+    values = side * torch.tensor([0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0])
+
+    def offset(**settings):
+        run = tiny.plan(
+            "fl", attack="alie", epsilon="search", aggregator="median", nodes=11,
+            adversary__count=3, **settings,
+        ).simulation()  # fmt: skip
+        updates = run.models + values[:, None]
+        (message,) = run.adversary.forge(0, run.models[:1], updates).values()
+        return message[0] - updates.mean(0)
+
+    assert (side * offset() > 0).all()
+    assert (offset(attack__mirrored=True) <= 1e-6).all()
+
+
+def test_the_search_keeps_one_sign_of_alie_where_both_move_the_rule_alike(tiny):
+    searched, fixed = (tiny.models("dl", attack="alie", epsilon=e) for e in ("search", 10))
+    assert_close(searched, fixed)
+
+
 @pytest.mark.parametrize(
     ("setting", "rule"),
     [
@@ -227,3 +322,11 @@ def test_probing_leaves_a_stateful_rule_unchanged(tiny, rule, setting):
 def test_a_searching_attack_needs_a_run(models):
     with pytest.raises(ValueError, match="only within a run"):
         attacks.ALIE(epsilon="search")(models[0])
+
+
+def test_a_stress_test_tries_both_signs_of_alie(tiny):
+    arena = Arena("fl", tiny.config(dataset__validation=0.1), "FL")
+    enlist(arena, budget=40)
+    plans = map(arena.plan, arena.candidates)
+    tried = {(p.epsilon, p.attack.options["mirrored"]) for p in plans if p.attack.name == "alie"}
+    assert tried == {(1.5, False), (-1.5, False), ("search", False), ("search", True)}

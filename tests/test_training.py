@@ -12,6 +12,7 @@ from common import evaluation
 from common.errors import InputError
 from common.layers import Layers
 from common.models import build_module
+from common.passes import Batch
 
 
 class Convolutional(nn.Module):
@@ -89,20 +90,26 @@ def test_local_steps_equal_torch_sgd(tiny, model, steps):
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn", dropping])
-def test_the_batched_and_the_per_node_pass_agree(tiny, model):
+def test_the_batched_the_per_node_and_the_plain_pass_agree(tiny, model):
     results = []
-    for batched in (True, False):
+    for way in ("batched", "per node", "plain"):
         run = tiny.plan("dl", model=model, topology="ring", train__local_steps=2).simulation()
-        run.task.model.batches = batched
+        run.task.model.fast.batches = way == "batched"
+        if way == "plain":
+            run.task.model.fast = None
         run.play(0)
         results.append(run.models)
-    assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert_close(results[0], results[2], rtol=1e-4, atol=1e-5)
+    assert_close(results[1], results[2], rtol=1e-4, atol=1e-5)
 
 
 def test_the_pass_is_chosen_from_the_model(tiny):
-    models = ["linear", dropping, "cnn", Recurrent, Shaking]
-    chosen = [tiny.plan("dl", model=model).simulation().task.model.batches for model in models]
-    assert chosen == [True, True, False, False, False]
+    def way(model):
+        fast = tiny.plan("dl", model=model).simulation().task.model.fast
+        return fast and ("batched" if fast.batches else "tuned" if fast.tuned else "threads")
+
+    models = ["linear", dropping, "cnn", "resnet", Recurrent, Shaking]
+    assert list(map(way, models)) == ["batched", "batched", "tuned", "tuned", "threads", None]
 
 
 def test_dropout_drops_at_its_rate_and_only_in_training(tiny):
@@ -112,9 +119,15 @@ def test_dropout_drops_at_its_rate_and_only_in_training(tiny):
         return nn.Sequential(nn.Flatten(), identity, nn.Dropout(0.25))
 
     task = tiny.plan("dl", model=model, train__batch_size=2000).simulation().task
-    draws = [draw[0] for draw in task.honest_trainer()._dropout_draws(0)]
-    ones = torch.ones(2000, 1, 8, 8)
-    outputs = task.model.forward(task.model.unpack(task.model.initial), ones, draws, step=0)
+    ones, seen = torch.ones(2000, 1, 8, 8), []
+
+    def loss(logits, labels):
+        seen.append(logits.detach())
+        return logits.sum()
+
+    batch = Batch(ones, torch.zeros(2000), 0, lambda: [np.random.default_rng(0)], loss)
+    task.model.gradients(task.model.initial.clone(), batch)
+    (outputs,) = seen
     assert outputs.unique().tolist() == pytest.approx([0, 4 / 3])
     assert (outputs == 0).double().mean() == pytest.approx(0.25, abs=0.01)
     assert (task.model.predict(task.model.initial, ones) == 1).all()
@@ -130,7 +143,7 @@ def test_masks_are_shared_along_the_dimensions_that_torch_shares(name, dimension
     ones = torch.ones([8] * dimensions)
     torch.manual_seed(0)
     theirs = dropout(ones)
-    with Layers([torch.rand(ones.numel())]):
+    with Layers(torch.rand):
         ours = dropout(ones)
     for dimension in range(dimensions):
         assert (ours.std(dimension) == 0).all() == (theirs.std(dimension) == 0).all()

@@ -30,6 +30,7 @@ def normalised():
 
 
 TORUS, LOCAL = {"topology": "torus"}, {"adversary__knowledge": "local"}
+MIRRORED = {"attack__mirrored": True}
 RUNS = {
     "batched": ("dl", TORUS | {"attack": "noisy", "aggregator": "scclip", "aggregator__tau": 0.05}),
     "batched, with buffers and dropout": ("fl", {"model": normalised, "train__local_steps": 2}),
@@ -54,6 +55,17 @@ RUNS = {
     ),
     "adaptive": ("dl", TORUS | LOCAL | {"attack": "adaptive", "aggregator": "ios", "rounds": 3}),
     "alie": ("fl", {"attack": "alie", "aggregator": "trimmed_mean", "pre": "nnm"}),
+    # These four were pinned when the deviation was subtracted by default.
+    "mirrored alie": (
+        "fl",
+        {"attack": "alie", "epsilon": -1.5, "aggregator": "trimmed_mean", "pre": "nnm"},
+    ),
+    "mirrored alie, searched": (
+        "fl",
+        MIRRORED | {"attack": "alie", "epsilon": "search", "aggregator": "multi_krum"},
+    ),
+    "mirrored min_max": ("dl", TORUS | MIRRORED | {"attack": "min_max", "aggregator": "median"}),
+    "mirrored min_sum": ("fl", MIRRORED | {"attack": "min_sum", "aggregator": "geometric_median"}),
     "unequal shards": (
         "dl",
         {

@@ -73,6 +73,7 @@ class Aggregator(Stage):
     reads_data: ClassVar[bool] = False
     reads_senders: ClassVar[bool] = False
     batches_queries: ClassVar[bool] = True
+    """An adversary's query may present many candidates at once, each as a receiver."""
     trains_root: ClassVar[bool] = False
 
     def __post_init__(self) -> None:

@@ -11,6 +11,8 @@ from common.aggregators.base import Aggregator, Result, clip_factors, normalised
 from common.config import Count, Fraction, NonNegative, Positive
 from common.inbox import Inbox
 
+_ROUNDING = 1e-9  # sums of weights that are this close, relatively, count as equal
+
 
 @dataclass(kw_only=True)
 class SCClip(Aggregator):
@@ -53,28 +55,39 @@ class SCClip(Aggregator):
 
 @dataclass(kw_only=True)
 class CSPlus(Aggregator):
-    """SCClip with the (2f + 1)-th largest distance as its radius (Gaucher et al., 2024)."""
+    """SCClip that clips the farthest inputs, of weight 2b or more (Gaucher et al., 2024).
+
+    b is the most that f neighbours can weigh. With equal weights, the radius is the (2f + 1)-th
+    largest distance.
+    """
 
     needs = (2, 2)
     sees = "distances"
     stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
-        radius = inbox.radii.kthvalue(inbox.n - 2 * inbox.f, keepdim=True).values
+        enough_beyond = _weight_beyond(inbox) >= 2 * _suspect_weight(inbox) * (1 - _ROUNDING)
+        radius = inbox.radii.where(enough_beyond, 0).amax(1, keepdim=True)
         weights = inbox.weights * clip_factors(inbox.radii, radius)
         return inbox.shift(weights), weights
 
 
 @dataclass(kw_only=True)
 class GTS(Aggregator):
-    """Gossip without the f inputs farthest from own; also called NNA (Gaucher et al., 2024)."""
+    """Gossip without the weight b that lies farthest from own (Gaucher et al., 2024).
+
+    b is the most that f neighbours can weigh. With equal weights, it drops the f farthest inputs.
+    """
 
     needs = (1, 2)
     sees = "distances"
     stateful = False
 
     def aggregate(self, inbox: Inbox) -> Result:
-        weights = inbox.weights * smallest(inbox.radii, inbox.n - inbox.f)
+        cut = _suspect_weight(inbox)
+        left = _weight_beyond(inbox) + inbox.weights - cut
+        # A remainder of rounding size would let a NaN or a huge input through.
+        weights = left.minimum(inbox.weights).where(left > _ROUNDING * cut, 0)
         if inbox.own_column is None:  # no own input to take up the dropped weight
             weights = normalised(weights)
         return inbox.shift(weights), weights
@@ -127,3 +140,15 @@ def blend_with_own(inbox: Inbox, accepted: Tensor, alpha: float) -> Result:
     """alpha own + (1 - alpha) the mean of the accepted. A server has no update to blend in."""
     weights = normalised(accepted) * (1 if inbox.own_column is None else 1 - alpha)
     return inbox.shift(weights), weights
+
+
+def _suspect_weight(inbox: Inbox) -> Tensor:
+    """[r, 1] f times the heaviest neighbour's weight."""
+    return inbox.f * inbox.weights.masked_fill(inbox.is_own, 0).amax(1, keepdim=True)
+
+
+def _weight_beyond(inbox: Inbox) -> Tensor:
+    """[r, n] for each input, what those farther from own weigh. Of equals, the later is farther."""
+    farthest_first = inbox.radii.argsort(dim=1, stable=True).flip(1)
+    weights = inbox.weights.gather(1, farthest_first)
+    return torch.empty_like(weights).scatter_(1, farthest_first, weights.cumsum(1) - weights)

@@ -1,8 +1,10 @@
 """Rules that judge the inputs on the receiver's own training data; for a server, its root set."""
 
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
@@ -11,35 +13,55 @@ from common.aggregators.clipping import blend_with_own
 from common.config import Fraction, NonNegative
 from common.inbox import Inbox
 
+_ASSUMED_LEARNING_RATE = 0.1
+
 
 @dataclass(kw_only=True)
 class Zeno(Aggregator):
     """The mean of the n - f with the lowest loss + rho |step|^2 (Xie, Koyejo and Gupta, 2019)."""
 
-    rho: NonNegative = 0.05
+    rho: NonNegative | None = None
+    """1 / (200 lr) unless set. Outside a run lr is unknown, and taken to be 0.1."""
     needs = (1, 1)
     reads_data = True
     stateful = False
 
     def weigh(self, inbox: Inbox) -> Tensor:
-        scores = _input_losses(inbox) + self.rho * inbox.step_lengths.square()
+        rho = self.rho
+        if rho is None:  # the authors' lr / 200 on gradients, which are steps over lr
+            rho = 1 / (200 * (inbox.learning_rate or _ASSUMED_LEARNING_RATE))
+        scores = _input_losses(inbox) + rho * inbox.step_lengths.square()
         return smallest(scores.nan_to_num(math.inf, math.inf), inbox.n - inbox.f)
 
 
 @dataclass(kw_only=True)
 class UBAR(Aggregator):
-    """Of the neighbours but the f farthest, those with a loss below own's (Guo et al., 2021)."""
+    """Of the nearest neighbours, those with a loss below own's (Guo et al., 2021)."""
 
+    rho: Annotated[float, Field(gt=0, le=1)] | None = 0.4
+    """The share of the neighbours that count as nearest. None takes all but f."""
     alpha: Fraction = 0.5
     needs = (1, 2)
     reads_data = True
     stateful = False
 
+    @property
+    def uses_f(self) -> bool:
+        return self.rho is None
+
+    def shortfall(self, n: int, f: int) -> str | None:
+        return super().shortfall(n, f) if self.uses_f else None
+
     def aggregate(self, inbox: Inbox) -> Result:
-        near = smallest(inbox.radii, inbox.n - inbox.f) & ~inbox.is_own
+        degree = inbox.n if inbox.own_column is None else inbox.n - 1
+        if self.rho is None:
+            count = degree - inbox.f
+        else:  # rounded first, as 0.58 * 50 is just under 29 in floating point
+            count = max(1, math.floor(round(self.rho * degree, 9)))
+        near = smallest(inbox.radii.masked_fill(inbox.is_own, math.inf), count) & ~inbox.is_own
         losses = _input_losses(inbox).where(near, math.inf)
         bar = torch.maximum(_losses(inbox, inbox.own[:, None]), losses.amin(1, keepdim=True))
-        return blend_with_own(inbox, near & (losses <= bar), self.alpha)
+        return blend_with_own(inbox, losses.isfinite() & (losses <= bar), self.alpha)
 
 
 @dataclass(kw_only=True)

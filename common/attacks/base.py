@@ -11,13 +11,17 @@ from torch import Tensor
 
 from common.attacks.probe import Box, Probe
 from common.calling import Declaring
-from common.config import NonNegative
+from common.config import Finite
 from common.data import Split
 from common.flat import FlatModel
 from common.inbox import Inbox
 from common.passes import Loss, cross_entropy
 from common.training import Poison
 from common.wiring import Wiring
+
+# Many rules move about equally far under either sign. So that noise does not choose the sign
+# anew in every round, a negative strength must win by this factor.
+_NEGATIVE_MUST_WIN_BY = 1.05
 
 Predict = Callable[[Tensor], list[Tensor]]
 """From inputs to each honest node's logits."""
@@ -32,6 +36,8 @@ class Scene:
     pooled: Split
     classes: int
     fresh_model: Callable[[], Tensor]
+    rounds: range
+    """Those in which it sends messages."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +84,17 @@ class View:
         )
 
     def trained(
-        self, models: Tensor, *, poison: Poison | None = None, loss: Loss = cross_entropy
+        self,
+        models: Tensor,
+        *,
+        poison: Poison | None = None,
+        loss: Loss = cross_entropy,
+        steps: int | None = None,
     ) -> Tensor:
         """[k, d] models after a round on the pooled data. Each call has its own momentum."""
         if self.train is None:
             raise ValueError("This attack trains on data, so it works only within a run.")
-        return self.train(models, poison=poison, loss=loss)
+        return self.train(models, poison=poison, loss=loss, steps=steps)
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
@@ -93,6 +104,8 @@ class Attack(Declaring, defaults={"personal": True}):
     """False if receivers with the same honest inputs always get the same message."""
     pairwise: ClassVar[bool] = False
     """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
+    note: ClassVar[str] = ""
+    """Shown in the run's header."""
 
     def __call__(self, honest: Tensor, *, start: Tensor | None = None, count: int = 1) -> Tensor:
         """The `[d]` message that `count` Byzantine clients add to `[n, d]` honest updates."""
@@ -125,7 +138,7 @@ class Attack(Declaring, defaults={"personal": True}):
 class ScaledAttack(Attack):
     """An attack whose message moves along a line as its strength grows."""
 
-    epsilon: NonNegative | Literal["search"] | None = None
+    epsilon: Finite | Literal["search"] | None = None
     default_epsilon: ClassVar[float] = 1.0
     strongest: ClassVar[float] = 10.0
     """A search covers the strengths from 0 to this."""
@@ -133,6 +146,13 @@ class ScaledAttack(Attack):
     def __post_init__(self) -> None:
         if self.epsilon is None:
             self.epsilon = self.default_epsilon
+        if self.epsilon != "search":
+            self.epsilon = float(self.epsilon)
+
+    @property
+    def searches_both_signs(self) -> bool:
+        """Whether a search also covers the strengths from -`strongest` to 0."""
+        return False
 
     @property
     def queries_rule(self) -> bool:
@@ -146,20 +166,26 @@ class ScaledAttack(Attack):
         weakest, unit = self.ends(view)
         if self.epsilon == 1:
             return unit
-        if isinstance(self.epsilon, float):
+        if isinstance(self.epsilon, int | float):
             return torch.lerp(weakest, unit, self.epsilon, out=view.out)
+        return torch.lerp(weakest, unit, self._search(view, weakest, unit).to(unit.dtype))
+
+    def _search(self, view: View, weakest: Tensor, unit: Tensor) -> Tensor:
+        """[r, 1] the strength that moves each receiver farthest."""
         probe = Probe(view.honest, view.box, [unit - weakest], [weakest])
 
-        def displacements(strengths: Tensor) -> Tensor:
+        def best_of(strengths: Tensor) -> Tensor:
             pushes = strengths[:, :, None] * probe.directions[0][:, None]
-            return probe.displacements(probe.points[0][:, None] + pushes)
+            moved = probe.displacements(probe.points[0][:, None] + pushes)
+            scores = moved.where(strengths >= 0, moved / _NEGATIVE_MUST_WIN_BY)
+            return strengths.gather(1, scores.argmax(1, keepdim=True))
 
-        coarse = strength_grid(self.strongest, unit.device).expand(len(view.honest.ids), -1)
-        found = coarse.gather(1, displacements(coarse).argmax(1, keepdim=True))
+        coarse = strength_grid(self.strongest, unit.device)
+        if self.searches_both_signs:
+            coarse = torch.cat([coarse, -coarse[1:]])
+        found = best_of(coarse.expand(len(view.honest.ids), -1))
         between = 2 ** torch.linspace(-0.5, 0.5, 9, dtype=torch.float64, device=unit.device)
-        fine = (found * between).clamp_max(self.strongest)
-        found = fine.gather(1, displacements(fine).argmax(1, keepdim=True))
-        return torch.lerp(weakest, unit, found.to(unit.dtype))
+        return best_of((found * between).clamp(-self.strongest, self.strongest))
 
 
 def strength_grid(strongest: float, device: torch.device) -> Tensor:

@@ -1,14 +1,16 @@
 """Attacks that train, from the receiver's model, on poisoned copies of the pooled data."""
 
+import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.attacks.base import Attack, Predict, ScaledAttack, Scene, View
-from common.config import Natural
+from common.config import Count, Natural, Naturals
 from common.data import Split
-from common.errors import InputError
+from common.errors import InputError, NotApplicable, listing
 
 _TRIGGER_WIDTH = 4
+_REPLACEMENT_STEPS = 100
 
 
 @dataclass(kw_only=True)
@@ -27,22 +29,51 @@ class LabelFlip(Attack):
 
 @dataclass(kw_only=True)
 class Backdoor(ScaledAttack):
-    """Trains a trigger into half of each batch, and boosts the step by e (Bagdasaryan et al.)."""
+    """Trains a trigger into half of each batch, and boosts the step by e.
+
+    With `replacement`, it is the model replacement of Bagdasaryan et al. (2020).
+    """
 
     label: Natural = 0
     """The class, by position, that the trigger should give."""
+    replacement: bool = False
+    """Also divide the step by the Byzantine weight, so that at e = 1 a mean takes all of it."""
+    local_steps: Count | None = None
+    """Its steps a round. Unless set, an honest node's, or 100 for replacement."""
+    rounds: Naturals = ()
+    """When it attacks, counting from 0: always, unless set. Otherwise it sends the honest mean."""
     default_epsilon = 5.0
     strongest = 100.0
+
+    def __post_init__(self) -> None:
+        if self.replacement:
+            self.epsilon = 1.0 if self.epsilon is None else self.epsilon
+            self.local_steps = self.local_steps or _REPLACEMENT_STEPS
+        super().__post_init__()
 
     def prepare(self, scene: Scene) -> None:
         if self.label >= scene.classes:
             raise InputError(
                 f"attack.label={self.label}, but the classes are 0 to {scene.classes - 1}."
             )
+        if missed := [round for round in self.rounds if round not in scene.rounds]:
+            raise NotApplicable(
+                f"attack.rounds names {listing(missed)}, but the adversary sends only in rounds "
+                f"{scene.rounds.start} to {scene.rounds.stop - 1}. Rounds count from 0."
+            )
         self._brightest = scene.pooled.inputs.max()
 
+    def forge(self, view: View) -> Tensor:
+        if self.rounds and view.honest.round not in self.rounds:
+            return view.honest.mean
+        return super().forge(view)
+
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
-        return view.honest.start, view.trained(view.honest.start, poison=self._plant)
+        start = view.honest.start
+        planted = view.trained(start, poison=self._plant, steps=self.local_steps)
+        if self.replacement:
+            return start, torch.lerp(start, planted, (1 / view.byzantine_weight).to(start.dtype))
+        return start, planted
 
     def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:
         others = held_out.inputs[held_out.labels != self.label]

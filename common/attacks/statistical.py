@@ -9,8 +9,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.selection import krum_scores
-from common.attacks.base import Attack, ScaledAttack, View
-from common.config import Count
+from common.attacks.base import Attack, ScaledAttack, Scene, View
+from common.config import Count, Name
 from common.inbox import Inbox
 from common.streams import uniform
 
@@ -20,6 +20,10 @@ class SignFlip(ScaledAttack):
     """-e times the honest mean, on whole models."""
 
     personal = False
+    note = (
+        "attack=sign_flip negates whole models, as DL papers do. "
+        "To negate the gradient, as FL papers do, use attack=ipm epsilon=1."
+    )
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
         honest = view.honest
@@ -54,13 +58,23 @@ class IPM(ScaledAttack):
 
 @dataclass(kw_only=True)
 class ALIE(ScaledAttack):
-    """The honest mean - e standard deviations, per coordinate (Baruch et al., 2019)."""
+    """The honest mean + e standard deviations, per coordinate (Baruch et al., 2019).
 
+    On gradients, which point against the steps, that is the mean - e deviations.
+    """
+
+    mirrored: bool = False
+    """Subtract the deviations. Unlike a negative epsilon, this also holds a search to that sign."""
     default_epsilon = 1.5
     personal = False
 
+    @property
+    def searches_both_signs(self) -> bool:
+        return not self.mirrored
+
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
-        return view.honest.mean, view.honest.mean - view.deviation
+        mean = view.honest.mean
+        return mean, mean.add(view.deviation, alpha=-1 if self.mirrored else 1)
 
 
 @dataclass(kw_only=True)
@@ -68,24 +82,24 @@ class MinMax(Attack):
     """As far out as stays within the honest diameter (Shejwalkar and Houmansadr, 2021)."""
 
     direction: Literal["std", "unit", "sign"] = "std"
+    mirrored: bool = False
+    """Along `std`, subtract the deviation from the models, where the authors add it."""
     pairwise = True
 
     def forge(self, view: View) -> Tensor:
-        honest = view.honest
-        step = honest.mean - honest.start
-        away = -(
-            view.deviation
-            if self.direction == "std"
-            else step
-            if self.direction == "unit"
-            else step.sign()
-        )
+        honest, away = view.honest, self._away(view)
         # The squared distance from mean + g * away to an input is a g^2 - 2 b g + c.
         a = away.square().sum(1, keepdim=True).double()
         b = honest.products_with(away, origin=honest.mean)
         c = honest.distances_to(honest.mean).square()
         reach = self.reach(a, b, c, honest.squared_distances).nan_to_num(0, 0, 0)
         return honest.mean.addcmul(away, reach.to(away.dtype))
+
+    def _away(self, view: View) -> Tensor:
+        if self.direction == "std":
+            return -view.deviation if self.mirrored else view.deviation
+        backwards = view.honest.start - view.honest.mean
+        return backwards if self.direction == "unit" else backwards.sign()
 
     def reach(self, a: Tensor, b: Tensor, c: Tensor, squares: Tensor) -> Tensor:
         slack = squares.amax((1, 2))[:, None] - c
@@ -94,7 +108,10 @@ class MinMax(Attack):
 
 @dataclass(kw_only=True)
 class MinSum(MinMax):
-    """As far from the mean as keeps its summed squared distance within the honest inputs' worst."""
+    """As far from the mean as keeps its summed squared distance within the honest inputs' worst.
+
+    The authors' code bounds it by the smallest honest sum, and so stays nearer the mean.
+    """
 
     def reach(self, a: Tensor, b: Tensor, c: Tensor, squares: Tensor) -> Tensor:
         slack = squares.sum(2).amax(1, keepdim=True) - c.sum(1, keepdim=True)  # the b sum to zero
@@ -149,11 +166,24 @@ class Mimic(Attack):
 
     warmup: Count = 10
     """Rounds in which it watches, before it settles on one node."""
+    victim: Name | None = None
+    """The honest node to copy, with no warm-up. On a plain tensor, its row."""
     pairwise = True
     personal = False
 
+    def __post_init__(self) -> None:
+        self._rank: int | None = None
+
+    def prepare(self, scene: Scene) -> None:
+        if self.victim is not None:
+            roster = scene.wiring.roster
+            self._rank = roster.ranks[roster.honest_id_of(self.victim, "attack.victim")]
+
     def forge(self, view: View) -> Tensor:
         honest, memory = view.honest, view.memory
+        if self.victim is not None:
+            row = int(self.victim) if self._rank is None else self._rank
+            return honest.pool.vectors[row, None].clone()
         if memory.setdefault("watched", 0) < self.warmup:
             memory["watched"] += 1
             squares = memory["squares"] = memory.get(

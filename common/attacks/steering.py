@@ -127,7 +127,10 @@ class Spectral(ScaledAttack):
 
 
 class FiedlerMode:
-    """The honest nodes' slowest way of disagreeing, v, and how to act on it."""
+    """The honest nodes' slowest way of disagreeing, v, and how to act on it.
+
+    v is the Fiedler vector of the honest graph's Laplacian, with the mixing weights on its links.
+    """
 
     def __init__(self, wiring: Wiring) -> None:
         ranks = wiring.roster.ranks
@@ -135,7 +138,10 @@ class FiedlerMode:
         for receiver, inputs in enumerate(wiring.inputs):
             for node in inputs.keys() & ranks.keys():
                 weights[receiver, ranks[node]] = inputs[node]
-        links = (weights > 0).astype(float)
+        # A link's two ends may weigh it differently. The Laplacian takes their mean.
+        links = weights + weights.T
+        np.fill_diagonal(links, 0)
+        links /= links.max() or 1  # so that the constants below suit any scale of weights
         # Adding a constant lifts the eigenvalue of agreement above all the others.
         values, vectors = np.linalg.eigh(np.diag(links.sum(1)) - links + 2)
         space = vectors[:, values < values[0] + 1e-8]

@@ -4,22 +4,20 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.config import Fraction, Positive
+from common.config import Finite, Fraction, Positive
 from common.errors import InputError, listing
 from common.roster import in_natural_order
 from common.streams import stratified, stream
 
 MAX_CLASSES = 1000
 _VALUES_AT_ONCE = 2**21
-Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 @dataclasses.dataclass(frozen=True)
