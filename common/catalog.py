@@ -163,4 +163,11 @@ def _parameters(target: Any) -> dict[str, inspect.Parameter]:
     }
 
 
-_signature: Callable[[Any], inspect.Signature] = functools.lru_cache(256)(inspect.signature)
+@functools.lru_cache(256)
+def _signature(target: Any) -> inspect.Signature:
+    """A subclass's own `__init__` counts, not the signature that pydantic gave its base."""
+    lineage = target.__mro__ if inspect.isclass(target) else ()
+    builder = next((kind for kind in lineage if "__init__" in vars(kind)), object)
+    if builder is object or "__signature__" in vars(builder):
+        return inspect.signature(target)
+    return inspect.signature(functools.partial(target.__init__, None))

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import time
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -101,7 +102,7 @@ def _is_side_folder(path: str) -> bool:
 def content_digest(path: Path) -> str:
     """Of a file, or of all files in a folder."""
     files = sorted(file for file in (path, *path.rglob("*")) if file.is_file())
-    return digest_of(f"{file.relative_to(path)}{_file_digest(*stamp(file))}" for file in files)
+    return digest_of(f"{file.relative_to(path)}{_file_digest(file)}" for file in files)
 
 
 def stamp(file: Path) -> tuple[Path, int, int]:
@@ -110,7 +111,12 @@ def stamp(file: Path) -> tuple[Path, int, int]:
     return file.absolute(), status.st_size, status.st_ctime_ns
 
 
+def _file_digest(file: Path) -> str:
+    just_written = time.time() - file.stat().st_ctime < 2  # so a further edit may keep its stamp
+    return (_hashed.__wrapped__ if just_written else _hashed)(*stamp(file))
+
+
 @functools.lru_cache(maxsize=4096)
-def _file_digest(file: Path, *_: int) -> str:
+def _hashed(file: Path, *_: int) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()

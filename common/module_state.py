@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_TORCH_S_OWN = frozenset(vars(nn.Module()))
+_TORCH_S_OWN = {*vars(nn.Module()), "_flat_weights"}  # an RNN lists its parameters again there
 _ABSENT = object()
 
 

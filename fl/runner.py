@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -182,14 +183,15 @@ class Federation(Simulation):
         key = (n, f) if self._native and self.plan.uses_f else None
         if key not in self._strategies:
             self._strategies[key] = (
-                self._build_native(n, f) if self._native else _SharedStrategy(self)
+                self._build_native(n, f) if self._native else _SharedStrategy(weakref.proxy(self))
             )
         return self._strategies[key]
 
-    def _build_native(self, clients: int, f: int) -> Strategy:
-        return flower_strategies.build_strategy(
-            self.plan.transport, self.config.strategy.options, clients, f
-        )
+    @property
+    def _build_native(self) -> Callable[[int, int], Strategy]:
+        """Not a method: a rule that held one would keep the whole run in a reference cycle."""
+        options = self.config.strategy.options
+        return functools.partial(flower_strategies.build_strategy, self.plan.transport, options)
 
     @contextlib.contextmanager
     def _repeatable(self, round: int) -> Iterator[None]:

@@ -1,12 +1,16 @@
 """Launchers and Flower's Ray engine, for real, against the in-process numbers."""
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from conftest import ROOT
+from test_store import start, wait_for
 
 from study import load_results
 
@@ -97,16 +101,63 @@ def test_flower_s_engine_gives_the_in_process_numbers_and_resumes(tiny, tmp_path
     assert on_ray.loss.tolist() == pytest.approx(local.metrics.loss.tolist(), rel=1e-5)
 
 
-def test_the_slurm_config_asks_for_one_job_a_run(tiny, tmp_path):
-    """There is no Slurm here: an `sbatch` that keeps the script, then refuses it."""
-    for name in ("sbatch", "srun"):
-        (tmp_path / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\nexit 1\n')
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """There is no Slurm here: commands that note their arguments, and keep the last script."""
+    scripts = {
+        "sbatch": f'cp "$1" {tmp_path}/script\nexit 1',
+        "srun": "exit 1",
+        "scancel": f'echo "$@" > {tmp_path}/cancelled',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-        done = command_line(
-            tmp_path, "dl.main", "-m", *tiny.overrides, "hydra/launcher=slurm_gpu", "seed=0,1,2"
-        )
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    script = (tmp_path / "script").read_text()
-    assert all(line in script for line in ("--array=0-2", "--cpus-per-task=4", "--gpus-per-node=1"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return tmp_path
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_login_node_submits_gpu_jobs_and_cancels_them(cli, tiny, slurm, device):
+    arguments = [*tiny.overrides, "hydra/launcher=slurm_gpu", f"device={device}", "seeds=1"]
+    shown = cli("study.compare", *arguments)
+    assert shown.code == 1 and "Traceback" not in shown.err
+    script = (slurm / "script").read_text()
+    assert all(line in script for line in ("--array=0-7", "--cpus-per-task=4", "--gpus-per-node=1"))
+    name = (slurm / "cancelled").read_text().strip().removeprefix("--name=")
+    assert name.startswith("fldl-bench-") and f"--job-name={name}" in script
+
+
+@pytest.mark.parametrize(("launcher", "device"), [("slurm", "cpu"), ("slurm_gpu", "cuda")])
+def test_auto_is_the_jobs_device(cli, launcher, device):
+    assert f"device: {device}" in cli("dl.main", f"hydra/launcher={launcher}", "--cfg", "job").out
+
+
+def test_a_long_sweep_is_several_slurm_arrays(cli, tiny, slurm, monkeypatch):
+    monkeypatch.setattr("common.launchers._LONGEST_ARRAY", 3)
+    cli("dl.main", "-m", *tiny.overrides, "hydra/launcher=slurm", "seed=range(7)")
+    assert "--array=0-2%" in (slurm / "script").read_text()
+
+
+def test_stopping_a_sweep_stops_its_jobs_which_see_the_user_s_gpus(tiny, tmp_path, monkeypatch):
+    (tmp_path / "rule.py").write_text(
+        "import os, pathlib\n"
+        "def rule(updates):\n"
+        f"    seen = pathlib.Path('{tmp_path}', f'job-{{os.getpid()}}')\n"
+        "    seen.exists() or seen.write_text(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        "    return updates.mean(0)\n"
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    arguments = [
+        "hydra/launcher=submitit_local",
+        f"aggregator={tmp_path}/rule.py:rule",
+        "workers=1",
+    ]
+    process = start("dl.main", "-m", *tiny.overrides, *arguments, "rounds=1000000", "seed=0,1")
+    wait_for(lambda: list(tmp_path.glob("job-*")), process)
+    process.terminate()
+    process.communicate()
+    (job,) = tmp_path.glob("job-*")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int(job.name.removeprefix("job-"))).wait(30)
+    assert (process.returncode, job.read_text()) == (128 + signal.SIGTERM, "5,7")
+    assert len(list(tiny.out.glob("*/checkpoint.safetensors"))) == 1

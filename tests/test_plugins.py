@@ -1,6 +1,8 @@
 import re
 import shlex
+import sys
 
+import networkx as nx
 import pytest
 import torch
 from conftest import ROOT
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 from common.aggregators import Aggregator, check_aggregator
 from common.errors import InputError, NotApplicable
 from examples import rules
+from study import load_results
 
 EXAMPLE_COMMANDS = [
     line
@@ -131,3 +134,74 @@ def test_the_helper_passes_the_examples_and_catches_each_fault():
     for message, rule in faulty.items():
         with pytest.raises(AssertionError, match=message):
             check_aggregator(rule)
+
+
+def test_two_plugins_never_share_a_helper(tiny, tmp_path):
+    for version in (1, 0):
+        (folder := tmp_path / f"v{version}" / "tools").mkdir(parents=True)
+        (folder / "numbers.py").write_text(f"SCALE = {version}\n")
+        (folder / "__init__.py").write_text("from .numbers import SCALE\n")
+        (folder.parent / "helper.py").write_text("import tools.numbers\nSCALE = tools.SCALE\n")
+        (folder.parent / "rule.py").write_text(
+            "def rule(updates):\n    import helper\n    return helper.SCALE * updates.mean(0)\n"
+        )
+    path = list(sys.path)
+    norms = [
+        tiny.run("dl", aggregator=f"{tmp_path}/v{version}/rule.py:rule", seed=seed)
+        for seed, version in enumerate((1, 0, 1))
+    ]
+    assert [result.summary["model_norm"] > 0 for result in norms] == [True, False, True]
+    assert sys.path == path and "helper" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "options", [(lambda x: x, lambda x: 0 * x), ([torch.ones(1)], [torch.zeros(1)])]
+)
+def test_an_option_that_text_cannot_describe_is_never_reused(tiny, tmp_path, options):
+    (tmp_path / "rule.py").write_text(
+        "def rule(updates, how=None):\n"
+        "    return how(updates.mean(0)) if callable(how) else how[0] * updates.mean(0)\n"
+    )
+    results = [
+        tiny.run("dl", aggregator={"name": f"{tmp_path}/rule.py:rule", "how": how})
+        for how in options
+    ]
+    assert [result.summary["model_norm"] > 0 for result in results] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("key", "code"),
+    [
+        ("aggregator", "def mine(updates): sys.exit(0)"),
+        ("model", "def mine(): sys.exit(0)"),
+        ("topology", "def mine(nodes): raise SystemExit"),
+    ],
+)
+def test_a_plugin_that_exits_has_failed_and_the_sweep_goes_on(cli, tiny, tmp_path, key, code):
+    (tmp_path / "quit.py").write_text(f"import sys\n{code}\n")
+    other = {"aggregator": "mean", "model": "linear", "topology": "ring"}[key]
+    shown = cli("dl.main", "-m", *tiny.overrides, f"{key}={tmp_path}/quit.py:mine,{other}")
+    assert shown.code == 1 and "called sys.exit" in shown.err
+    assert sorted(load_results(tiny.out).status) == ["failed", "finished"]
+
+
+def test_a_sweep_may_cross_a_plugin_s_option_with_another_rule(cli, tiny):
+    crossed = ["-m", *tiny.overrides, "aggregator=examples/rules.py:Reputation,scclip"]
+    assert cli("dl.main", *crossed, "aggregator.memory=0.5").code == 0
+    assert load_results(tiny.out)["aggregator.memory"].dropna().tolist() == [0.5]
+    assert tiny.run("dl", aggregator="scclip").reused
+    assert "Did you mean" in cli("dl.main", *crossed, "aggregator.memroy=0.5").err
+
+
+def test_a_directed_graph_is_refused(tiny, tmp_path):
+    one_way = nx.cycle_graph(9, create_using=nx.DiGraph)
+    nx.write_graphml(one_way, tmp_path / "ring.graphml")
+    for topology in (
+        lambda nodes: one_way,
+        lambda nodes: nx.to_numpy_array(one_way),
+        {"name": "file", "path": str(tmp_path / "ring.graphml")},
+    ):
+        with pytest.raises(InputError, match="directed graph: it links 0 to 1, but not back"):
+            tiny.run("dl", topology=topology)
+    both_ways = tiny.models("dl", topology=lambda nodes: nx.cycle_graph(9).to_directed())
+    assert torch.equal(both_ways, tiny.models("dl", topology="ring"))
