@@ -154,11 +154,12 @@ def is_plain(value: Any) -> bool:
 
 def _parameters(target: Any) -> dict[str, inspect.Parameter]:
     """Those that can be named. An object that is already built has none."""
+    function: Any = target
     if not (inspect.isclass(target) or inspect.isroutine(target)):
         return {}
     return {
         name: parameter
-        for name, parameter in _signature(target).parameters.items()
+        for name, parameter in _signature(function).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
 

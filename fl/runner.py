@@ -84,7 +84,7 @@ class Federation(Simulation):
         nodes = len(self.roster.names)
         with (
             attribute_set(logging.getLogger("flwr"), "disabled", True),
-            _cheap_collections(),
+            _collecting_garbage(),
             task_identity_kept(),
         ):
             if self.config.runtime == "local":
@@ -232,13 +232,17 @@ def _simulate(portable: PortablePlan) -> Simulation:
 
 
 @contextlib.contextmanager
-def _cheap_collections() -> Iterator[None]:
-    """Flower's Bulyan collects garbage once a client and round. Spare it all of torch's objects."""
-    if gc.get_freeze_count():  # by the caller, whose freeze must last
-        yield
-        return
-    gc.freeze()
+def _collecting_garbage() -> Iterator[None]:
+    """Flower's records form cycles, which hold whole models until garbage is collected.
+
+    Freezing all older objects makes that cheap, also for Flower's Bulyan, which does it each round.
+    """
+    frozen_by_the_caller = gc.get_freeze_count() > 0
+    if not frozen_by_the_caller:
+        gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
+        gc.collect()
+        if not frozen_by_the_caller:
+            gc.unfreeze()

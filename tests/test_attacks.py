@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from common import attacks
 from common.aggregators import Krum
 from common.errors import InputError
+from common.sweep import Sweep
 from study.search import Arena, enlist
 
 
@@ -313,7 +314,7 @@ def test_probing_leaves_a_stateful_rule_unchanged(tiny, rule, setting):
     def tensors(state):
         if isinstance(state, dict):
             return [tensor for key in sorted(state) for tensor in tensors(state[key])]
-        return [state] if isinstance(state, torch.Tensor) else []
+        return [state] if isinstance(state, torch.Tensor | float) else []
 
     assert tensors(run.defence.state)
     assert_close(tensors(run.adversary.state["box"]), tensors(run.defence.state))
@@ -326,7 +327,7 @@ def test_a_searching_attack_needs_a_run(models):
 
 def test_a_stress_test_tries_both_signs_of_alie(tiny):
     arena = Arena("fl", tiny.config(dataset__validation=0.1), "FL")
-    enlist(arena, budget=40)
+    enlist(arena, budget=40, sweep=Sweep())
     plans = map(arena.plan, arena.candidates)
     tried = {(p.epsilon, p.attack.options["mirrored"]) for p in plans if p.attack.name == "alie"}
     assert tried == {(1.5, False), (-1.5, False), ("search", False), ("search", True)}

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
+from flwr.app import ArrayRecord
 from loading import load
 from torch.testing import assert_close
 
@@ -74,6 +75,7 @@ def test_importing_and_running_leave_the_caller_s_process_as_it_was(tiny, digits
 )
 def test_a_run_s_models_are_freed_when_it_ends(tiny, setting, settings):
     plan = tiny.plan(setting, attack="adaptive", rounds=1, **settings)
+    gc.collect()
     gc.disable()  # which would get round to cycles only much later
     try:
         simulation = plan.simulation()
@@ -81,6 +83,7 @@ def test_a_run_s_models_are_freed_when_it_ends(tiny, setting, settings):
         held = [weakref.ref(part) for part in (simulation.momentum, simulation.task.model.initial)]
         del simulation
         assert [part() is None for part in held] == [True, True]
+        assert not any(type(item) is ArrayRecord for item in gc.get_objects())
     finally:
         gc.enable()
 

@@ -259,7 +259,8 @@ def test_honest_metrics_are_fedavg_s():
     def reply(node):
         return honest(node, metrics={"loss": 0.1 * node**1.5, "passed": int(node < 2)})
 
-    robust, plain = (metrics_of(serve(s, reply)) for s in (RobustStrategy(Krum(f=1)), FedAvg()))
+    robust = metrics_of(serve(RobustStrategy(Krum(f=1)), reply))
+    plain = serve(FedAvg(), reply).train_metrics_clientapp[1]
     assert robust == {key: pytest.approx(value) for key, value in plain.items()}
 
 

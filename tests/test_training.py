@@ -221,7 +221,7 @@ def test_the_paper_s_cnn(tiny):
 def test_a_model_that_does_not_fit_is_named_before_training(tiny):
     with pytest.raises(InputError, match=r"does not fit the data \(examples of shape \[1, 8, 8\]"):
         tiny.run("dl", model=lambda: nn.Linear(784, 10))
-    with pytest.raises(InputError, match=r"must return logits of shape \[32, 10\], not \[32, 3\]"):
+    with pytest.raises(InputError, match=r"must return logits of shape \[4, 10\], not \[4, 3\]"):
         tiny.run("dl", model=nn.Sequential(nn.Flatten(), nn.Linear(64, 3)))
 
 
