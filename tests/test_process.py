@@ -75,7 +75,12 @@ def test_importing_and_running_leave_the_caller_s_process_as_it_was(tiny, digits
 )
 def test_a_run_s_models_are_freed_when_it_ends(tiny, setting, settings):
     plan = tiny.plan(setting, attack="adaptive", rounds=1, **settings)
+
+    def records():
+        return sum(type(item) is ArrayRecord for item in gc.get_objects())
+
     gc.collect()
+    before = records()
     gc.disable()  # which would get round to cycles only much later
     try:
         simulation = plan.simulation()
@@ -83,7 +88,7 @@ def test_a_run_s_models_are_freed_when_it_ends(tiny, setting, settings):
         held = [weakref.ref(part) for part in (simulation.momentum, simulation.task.model.initial)]
         del simulation
         assert [part() is None for part in held] == [True, True]
-        assert not any(type(item) is ArrayRecord for item in gc.get_objects())
+        assert records() == before
     finally:
         gc.enable()
 
