@@ -5,10 +5,10 @@ Run it as `python -m benchmarks.adaptive`, with the keys of any run. topology=a,
 
 import itertools
 
-from common import display
 from common.attacks import ATTACKS
-from common.cli import entry_point
-from common.command import Command, SweepOptions
+from common.cli import display
+from common.cli.command import Command, SweepOptions
+from common.cli.entry import entry_point
 from common.config import Count
 from study.arms import CATALOGS, plans_over, run_arms, sweep_of
 

@@ -20,7 +20,9 @@ def main() -> None:
     script: Any = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
 
-    from common import models  # only after torch has loaded, so that no setting of ours reaches it
+    from common.learning import (
+        models,  # only after torch has loaded, so that no setting of ours reaches it
+    )
 
     def batches(shard: Any) -> Iterator[Any]:
         loader = DataLoader(shard, int(batch_size), shuffle=True, drop_last=True)

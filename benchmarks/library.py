@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from common import aggregators as ours
-from common import attacks, hardware
+from common import attacks
+from common.compute import hardware
 
 SHAPES = {(9, 1_200_000): 1, (100, 100_000): 20}  # and the f for each
 

@@ -1,6 +1,6 @@
 """What federated and decentralized learning share: everything but who talks to whom."""
 
-from common.process import environment
+from common.compute.process import environment
 
 # Idle OpenMP threads spin for milliseconds by default, on the cores that the training threads
 # need next. The limit is read when torch loads.

@@ -14,10 +14,10 @@ from typing import Any
 
 import pydantic
 
-from common import plugins
 from common.config import Choice, Config, invalid
 from common.errors import InputError, unknown
 from common.inputs import content_digest, digest_of, live_digest, once, paths_in
+from common.plugins import loading as plugins
 
 
 @dataclass(frozen=True)

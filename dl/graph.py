@@ -7,10 +7,10 @@ import networkx as nx
 
 from common.catalog import Chosen
 from common.errors import InputError, NotApplicable, listing
-from common.graph_file import require_two_way
-from common.plan import Plan
+from common.network.graph_file import require_two_way
+from common.network.wiring import Wiring
+from common.run.plan import Plan
 from common.streams import seed_for, seeded_globals
-from common.wiring import Wiring
 from dl.topologies import dumbbell, require_few_edges
 
 

@@ -1,6 +1,6 @@
 """Gossip learning under a Byzantine adversary."""
 
-from common.cli import run_main
+from common.cli.entry import run_main
 from dl import Gossip
 
 if __name__ == "__main__":

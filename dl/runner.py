@@ -6,10 +6,10 @@ from typing import Any
 import networkx as nx
 from torch import Tensor
 
-from common.plan import Plan
-from common.simulation import Simulation
-from common.training import Trainer
-from common.wiring import Wiring
+from common.learning.training import Trainer
+from common.network.wiring import Wiring
+from common.run.plan import Plan
+from common.run.simulation import Simulation
 from dl.graph import build_graph, wiring_of
 from dl.topologies import TOPOLOGIES
 

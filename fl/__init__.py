@@ -1,6 +1,6 @@
 """Federated learning, as a Flower application."""
 
-from common.process import environment
+from common.compute.process import environment
 
 # Flower reads these when it is first imported.
 with environment(FLWR_TELEMETRY_ENABLED="0", GRPC_VERBOSITY="error"):

@@ -9,10 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
-from common import checkpoint
-from common.adversary import Adversary
-from common.roster import Roster
-from common.simulation import Simulation
+from common.attacks.adversary import Adversary
+from common.network.roster import Roster
+from common.run.simulation import Simulation
+from common.store import checkpoint
 from fl.records import to_record, to_rows
 
 

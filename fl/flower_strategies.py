@@ -14,9 +14,9 @@ from torch import Tensor
 
 from common.aggregators import Aggregator
 from common.aggregators.base import Result
+from common.aggregators.inbox import Inbox
 from common.catalog import Catalog, Chosen
 from common.errors import InputError, NotApplicable
-from common.inbox import Inbox
 from common.streams import seeded_globals
 from fl.grid import LocalGrid
 from fl.records import to_record, to_rows

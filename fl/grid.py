@@ -11,9 +11,9 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from common.compute.process import attribute_set
 from common.errors import InputError
-from common.process import attribute_set
-from common.roster import Roster
+from common.network.roster import Roster
 
 _RUN_ID = 1
 _POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a second while it waits

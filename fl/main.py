@@ -1,6 +1,6 @@
 """Federated learning on Flower under a Byzantine adversary."""
 
-from common.cli import run_main
+from common.cli.entry import run_main
 from fl import Federation
 
 if __name__ == "__main__":

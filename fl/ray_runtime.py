@@ -12,8 +12,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore import telemetry
 
+from common.compute.process import attribute_set, quiet_ray
 from common.errors import InputError
-from common.process import attribute_set, quiet_ray
 
 _SECONDS_TO_CONNECT = 120
 

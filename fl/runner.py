@@ -16,14 +16,14 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from common.aggregators import Mean
-from common.defence import Defence
+from common.aggregators.defence import Defence
+from common.aggregators.inbox import Pool
+from common.compute.process import attribute_set
 from common.errors import InputError
-from common.inbox import Pool
-from common.plan import Plan, PortablePlan
-from common.process import attribute_set
-from common.simulation import Simulation
+from common.network.wiring import Wiring
+from common.run.plan import Plan, PortablePlan
+from common.run.simulation import Simulation
 from common.streams import seeded_globals
-from common.wiring import Wiring
 from fl import flower_strategies, ray_runtime
 from fl.clients import SeparateClients, SharedClients, client_app
 from fl.flower_strategies import STRATEGIES, StrategyAsRule

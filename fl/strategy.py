@@ -16,8 +16,8 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 from torch import Tensor
 
 from common.aggregators import Aggregator, Median, PluginAggregator, PreAggregator
-from common.defence import Defence
-from common.inbox import NO_SENDERS, Inbox
+from common.aggregators.defence import Defence
+from common.aggregators.inbox import NO_SENDERS, Inbox
 from common.streams import stream
 from fl.client_metrics import ClientMetrics
 from fl.global_model import Arrays, GlobalModel, record_of

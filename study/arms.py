@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common.catalog import Catalog
-from common.command import Command
+from common.cli.command import Command
 from common.config import Config
-from common.plan import Plan
-from common.simulation import Simulation
-from common.store import SCORED, Result
-from common.sweep import Sweep
+from common.run.plan import Plan
+from common.run.simulation import Simulation
+from common.run.sweep import Sweep
+from common.store.results import SCORED, Result
 from dl import Gossip
 from fl import Federation
 

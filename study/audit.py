@@ -4,16 +4,16 @@ from typing import Any
 
 import networkx as nx
 
-from common import display
 from common.aggregators import AGGREGATORS
-from common.cli import entry_point
-from common.command import Command
+from common.aggregators.defence import Defence
+from common.cli import display
+from common.cli.command import Command
+from common.cli.entry import entry_point
 from common.config import Config, Natural, Section
-from common.defence import Defence
 from common.errors import listing
 from common.files import write_atomically
-from common.plan import Plan
-from common.wiring import Wiring
+from common.network.wiring import Wiring
+from common.run.plan import Plan
 from dl import Gossip
 from dl.graph import build_graph, mixing_weights, wiring_of
 from study import exposure, figures

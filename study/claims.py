@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common import display
+from common.cli import display
 from study.arms import Runs
 from study.findings import Panel, Series, Table, percent
 

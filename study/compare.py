@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from common import display
-from common.cli import entry_point
-from common.command import Command, SweepOptions
+from common.cli import display
+from common.cli.command import Command, SweepOptions
+from common.cli.entry import entry_point
 from common.config import Config, Count
 from common.inputs import pinned
-from common.plan import Plan
-from common.sweep import Sweep
+from common.run.plan import Plan
+from common.run.sweep import Sweep
 from study.arms import (
     CATALOGS,
     CONTROL,

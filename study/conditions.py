@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.config import Threat
-from common.store import SCORED, Result
+from common.store.results import SCORED, Result
 from study.arms import Runs
 from study.results import settings_of
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from common.delimited import as_text
+from common.data.delimited import as_text
 from study.findings import Table
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

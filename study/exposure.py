@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-from common.wiring import Wiring
+from common.network.wiring import Wiring
 
 Weights = Mapping[int, Mapping[int, float]]
 _DENSE_UP_TO = 2000  # nodes

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from common.picture import draw_graph, draw_result_graph, rendered, style
-from common.store import Result
+from common.cli.picture import draw_graph, draw_result_graph, rendered, style
+from common.store.results import Result
 from study.findings import Panel
 from study.heat_maps import HeatMap
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from common import display
+from common.cli import display
 from common.files import plain, write_atomically, write_json
-from common.store import FORMAT, Damaged
+from common.store.results import FORMAT, Damaged
 from study.intervals import Estimate
 
 Numbers = list[float | None]

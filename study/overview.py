@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from common.store import Result
+from common.store.results import Result
 from study.conditions import ATTACK_KEYS, PLACE_KEYS, Condition, facets, label, split, swept_keys
 from study.findings import Finding, Panel, Series, Table, percent
 from study.intervals import Estimate

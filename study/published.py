@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.cli import entry_point
-from common.command import Command, SweepOptions, as_overrides
+from common.cli.command import Command, SweepOptions, as_overrides
+from common.cli.entry import entry_point
 from common.config import Config, Count, flatten
 from common.errors import InputError, listing
 from common.inputs import pinned
-from common.plan import Plan
-from common.store import Result
-from common.sweep import Sweep
+from common.run.plan import Plan
+from common.run.sweep import Sweep
+from common.store.results import Result
 from study.arms import CATALOGS, Runs, plans_over, run_arms, sweep_of
 from study.findings import Finding, Study, Table
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
-from common import display
-from common.cli import entry_point
-from common.command import Command
+from common.cli import display
+from common.cli.command import Command
+from common.cli.entry import entry_point
 from common.config import Count, Section, flatten
 from common.files import write_atomically
-from common.store import SCORED, Result, csv_text
+from common.store.results import SCORED, Result, csv_text
 from study import export, figures, overview
 from study.arms import CATALOGS
 from study.conditions import Condition, conditions_of

@@ -3,13 +3,13 @@
 import inspect
 from typing import Any
 
-from common.cli import entry_point
-from common.command import Command, SweepOptions
+from common.cli.command import Command, SweepOptions
+from common.cli.entry import entry_point
 from common.config import Config, Count
 from common.errors import InputError, listing
 from common.inputs import pinned
-from common.plan import Plan
-from common.sweep import Sweep
+from common.run.plan import Plan
+from common.run.sweep import Sweep
 from study.arms import CATALOGS, Runs, plans_over, run_arms, sweep_of, what_seeds_vary
 from study.claims import CLAIMS, Evidence
 from study.findings import Finding, Study, Table

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from common.config import flatten
 from common.errors import InputError
-from common.store import Damaged, Result, read_result
+from common.store.results import Damaged, Result, read_result
 from study.findings import Study, read_study
 
 if TYPE_CHECKING:

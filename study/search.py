@@ -8,9 +8,9 @@ from typing import Any
 from common.attacks import ATTACKS, ScaledAttack
 from common.config import Config
 from common.errors import InputError, NotApplicable
-from common.plan import Plan
-from common.store import SCORED, Result
-from common.sweep import Sweep, estimate_seconds
+from common.run.plan import Plan
+from common.run.sweep import Sweep, estimate_seconds
+from common.store.results import SCORED, Result
 from study.arms import CONTROL, KINDS, run_arms
 from study.seats import extreme_seats
 

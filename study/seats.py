@@ -5,8 +5,8 @@ from typing import Any
 
 import networkx as nx
 
-from common.delimited import folded
-from common.plan import Plan
+from common.data.delimited import folded
+from common.run.plan import Plan
 from dl.graph import build_graph, has_seats
 
 

@@ -6,15 +6,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from common import display
 from common.catalog import Chosen
-from common.cli import entry_point
-from common.command import Command, SweepOptions, as_overrides
+from common.cli import display
+from common.cli.command import Command, SweepOptions, as_overrides
+from common.cli.entry import entry_point
 from common.config import Config, flatten
 from common.errors import InputError
 from common.inputs import pinned
-from common.plan import Plan
-from common.sweep import DryRun, Sweep
+from common.run.plan import Plan
+from common.run.sweep import DryRun, Sweep
 from dl import Gossip
 from study import search
 from study.arms import CATALOGS, CONTROL, Runs, plans_over, run_arms, sweep_of

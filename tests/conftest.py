@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from common import hardware
+from common.compute import hardware
 from common.config import Config
-from common.plan import Plan
+from common.run.plan import Plan
 from dl import Gossip
 from fl import Federation
 

@@ -9,9 +9,9 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.calling import Declaring
+from common.aggregators.inbox import Inbox
 from common.config import Natural
-from common.inbox import Inbox
+from common.plugins.calling import Declaring
 
 Result = tuple[Tensor, Tensor | None]
 """[r, d] models, and the [r, n] weight of each input in them, where the rule has one."""

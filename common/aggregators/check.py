@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.aggregators.base import Aggregator
 from common.aggregators.plugin import PluginAggregator
-from common.calling import PerReceiver
 from common.errors import InputError
+from common.plugins.calling import PerReceiver
 
 
 def check_aggregator(rule: Any, *, n: int = 9, f: int = 1, d: int = 50) -> None:

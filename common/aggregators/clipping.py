@@ -8,8 +8,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.base import Aggregator, Result, clip_factors, normalised, smallest
+from common.aggregators.inbox import Inbox
 from common.config import Count, Fraction, NonNegative, Positive
-from common.inbox import Inbox
 
 _ROUNDING = 1e-9  # sums of weights that are this close, relatively, count as equal
 

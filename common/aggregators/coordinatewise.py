@@ -9,8 +9,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.base import Aggregator, Result
-from common.inbox import Inbox
-from common.kernels import average, ranked
+from common.aggregators.inbox import Inbox
+from common.compute.kernels import average, ranked
 
 
 @dataclass(kw_only=True)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from common.aggregators.base import Aggregator, Result
-from common.calling import PerReceiver, checked, is_built_in, with_attributes
+from common.aggregators.inbox import Inbox
 from common.errors import InputError
-from common.inbox import Inbox
+from common.plugins.calling import PerReceiver, checked, is_built_in, with_attributes
 from common.streams import seeded_globals
 
 OFFERED = frozenset({"own", "own_index", "start", "weights", "senders", "round", "losses"})

@@ -7,10 +7,10 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common import kernels
 from common.aggregators.base import Stage, clip_factors, normalised
+from common.aggregators.inbox import Inbox, Pool
+from common.compute import kernels
 from common.config import Count, Positive
-from common.inbox import Inbox, Pool
 from common.streams import stream, upload
 
 

@@ -7,8 +7,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.base import Aggregator, normalised
+from common.aggregators.inbox import Inbox
 from common.config import Count, Positive
-from common.inbox import Inbox
 
 _STEPS_PER_CHECK = 4
 

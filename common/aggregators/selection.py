@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.aggregators.base import Aggregator, Result, best, smallest
 from common.aggregators.coordinatewise import mean_around_median, restricted
-from common.inbox import Inbox
+from common.aggregators.inbox import Inbox
 
 MAX_SUBSETS = 20_000
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.aggregators.base import Aggregator, Result, normalised, smallest
 from common.aggregators.clipping import blend_with_own
+from common.aggregators.inbox import Inbox
 from common.config import Fraction, NonNegative
-from common.inbox import Inbox
 
 _ASSUMED_LEARNING_RATE = 0.1
 

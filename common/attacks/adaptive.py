@@ -14,7 +14,7 @@ from common.attacks.probe import Probe
 from common.attacks.steering import FiedlerMode, target_model
 from common.config import Name
 from common.data import Split
-from common.evaluation import distances_to
+from common.learning.evaluation import distances_to
 
 # Lengths of a push, in units of the honest inputs' spread.
 _AIMED_LENGTHS = (0.25, 0.5, 1, 2, 4, 16, 256)

@@ -9,15 +9,15 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from common.aggregators.inbox import Inbox
 from common.attacks.probe import Box, Probe
-from common.calling import Declaring
 from common.config import Finite
 from common.data import Split
-from common.flat import FlatModel
-from common.inbox import Inbox
-from common.passes import Loss, cross_entropy
-from common.training import Poison
-from common.wiring import Wiring
+from common.learning.flat import FlatModel
+from common.learning.passes import Loss, cross_entropy
+from common.learning.training import Poison
+from common.network.wiring import Wiring
+from common.plugins.calling import Declaring
 
 # Many rules move about equally far under either sign. So that noise does not choose the sign
 # anew in every round, a negative strength must win by this factor.

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from common.attacks.base import Attack, ScaledAttack, View, strength_grid
 from common.attacks.probe import Probe
-from common.calling import PerReceiver, checked, with_attributes
 from common.errors import InputError
+from common.plugins.calling import PerReceiver, checked, with_attributes
 from common.streams import seeded_globals
 
 OFFERED = frozenset({"own", "start", "weights", "byzantine_weight", "count", "round", "epsilon"})

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.defence import Defence
-from common.inbox import Inbox, Pool
-from common.layers import times_transposed
+from common.aggregators.defence import Defence
+from common.aggregators.inbox import Inbox, Pool
+from common.learning.layers import times_transposed
+from common.network.wiring import BYZANTINE, Group
 from common.streams import stream, upload
-from common.wiring import BYZANTINE, Group
 
 _FLOATS_PER_QUERY = 2**24
 

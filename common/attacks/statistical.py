@@ -8,10 +8,10 @@ from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from common.aggregators.inbox import Inbox
 from common.aggregators.selection import krum_scores
 from common.attacks.base import Attack, ScaledAttack, Scene, View
 from common.config import Count, Name
-from common.inbox import Inbox
 from common.streams import uniform
 
 

@@ -14,9 +14,9 @@ from common.attacks.base import Attack, Predict, ScaledAttack, Scene, View
 from common.config import Name
 from common.data import Split
 from common.errors import InputError, NotApplicable, listing
-from common.evaluation import distances_to
+from common.learning.evaluation import distances_to
+from common.network.wiring import Wiring
 from common.streams import uniform
-from common.wiring import Wiring
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow
 
 from common.data.dataset import Examples
-from common.delimited import SEPARATORS, folded, read_text, rows_of, spellings
+from common.data.delimited import SEPARATORS, folded, read_text, rows_of, spellings
 from common.errors import InputError, listing, unknown
 
 if TYPE_CHECKING:

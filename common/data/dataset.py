@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.config import Finite, Fraction, Positive
 from common.errors import InputError, listing
-from common.roster import in_natural_order
+from common.network.roster import in_natural_order
 from common.streams import stratified, stream
 
 MAX_CLASSES = 1000

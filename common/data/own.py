@@ -9,11 +9,11 @@ import torch
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from common.compute.memory import require_memory
 from common.config import Count, Name
 from common.data.dataset import Examples, Source
-from common.delimited import existing_file, folded, spellings
+from common.data.delimited import existing_file, folded, spellings
 from common.errors import InputError, listing
-from common.memory import require_memory
 
 _IMAGE_SUFFIXES = {
     ".bmp",

@@ -7,8 +7,8 @@ from pydantic.dataclasses import dataclass
 
 from common.config import Name, Names
 from common.data.dataset import Examples
+from common.data.delimited import existing_file
 from common.data.own import OwnSource
-from common.delimited import existing_file
 
 
 @dataclass(kw_only=True, frozen=True)

@@ -1,0 +1,1 @@
+"""The command line: Hydra, launchers, and all that a person sees."""

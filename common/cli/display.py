@@ -1,0 +1,216 @@
+"""What a person sees in the terminal. Names that users chose are never read as markup."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from common.config import flatten
+from common.errors import listing
+from common.run.plan import Plan
+from common.run.simulation import Simulation
+from common.store.results import SCORED, Result
+
+_CONSOLE: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+_MOST_ROWS = 40
+_PERCENT, _NUMBER = "{:.1%}".format, "{:.3g}".format
+_COLUMNS = {
+    "accuracy": _PERCENT,
+    "balanced_accuracy": _PERCENT,
+    "site_accuracy": _PERCENT,
+    "loss": _NUMBER,
+    "consensus_distance": _NUMBER,
+    "target_distance": _NUMBER,
+    "backdoor_success": _PERCENT,
+    "byzantine_weight": _NUMBER,
+}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody is reading any more, as after `| head`. The work goes on."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(**_CONSOLE)
+errors = _Console(stderr=True, **_CONSOLE)
+
+
+def say(text: str = "", to: Console = console, style: str | None = None) -> None:
+    to.print(_printable(text), soft_wrap=True, style=style)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are text, the others numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column, name in enumerate(header):
+        grid.add_column(
+            _printable(name), justify="left" if column < left else "right", overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*(_printable(str(cell)) for cell in row))
+    (console if console.is_terminal else _Console(width=400, **_CONSOLE)).print(grid)
+
+
+def show_logs() -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(record.getMessage(), errors if record.levelno >= logging.WARNING else console)
+
+    log = logging.getLogger("fldl")
+    log.handlers, log.propagate = [Handler()], False
+    log.setLevel(logging.INFO)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    unit = min(4, int(math.log10(max(count, 1)) // 3))
+    return f"{count / 1000**unit:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def described(choice: Mapping[str, Any]) -> str:
+    options = [
+        f"{k}={v}"
+        for k, v in choice.items()
+        if k not in ("name", "source", "checksum", "weights") and v is not None
+    ]
+    return choice["name"] + (f" ({', '.join(options)})" if options else "")
+
+
+def defence_of(settings: Mapping[str, Any]) -> str:
+    rule = settings.get("aggregator") or settings["strategy"]
+    return " > ".join(map(described, [*settings.get("pre", ()), rule]))
+
+
+def header(simulation: Simulation) -> None:
+    plan, config, data = simulation.plan, simulation.config, simulation.task.data
+    settings, where = plan.settings, "FL on Flower"
+    if "topology" in settings:
+        where = f"DL on {described(settings['topology'])}, {plan.mixing} mixing"
+    extent = f"{len(plan.roster.names)} nodes, {config.rounds} rounds, seed {config.seed}"
+    examples = f"{len(data.train):,} training and {len(data.test):,} test examples"
+    split = f"{len(data.classes)} classes, split {described(settings['partition'])}"
+    oracle = ", an oracle: it is told who is Byzantine" if plan.oracle else ""
+    lines = {
+        "Setting": f"{where}; {extent}, {plan.device}",
+        "Dataset": f"{plan.dataset.name}: {examples}, {split}",
+        "Model": f"{described(settings['model'])}, {simulation.task.model.size:,} parameters",
+        "Aggregator": defence_of(settings) + oracle,
+        "Byzantine": _adversary_of(simulation),
+    }
+    for name, line in lines.items():
+        say(f"{name:<11} {line}")
+    notes([plan])
+    if simulation.task.data.train.inputs.is_floating_point() and plan.load_data().standardised:
+        say(f"{'Note':<11} The model takes no integers, so the inputs were standardised.")
+
+
+def _adversary_of(simulation: Simulation) -> str:
+    plan, threat = simulation.plan, simulation.config.adversary
+    who = f"node {listing(plan.roster.byzantine_names)}"
+    if not plan.attacked:
+        return f"{who}, absent: this is the control" if plan.roster.byzantine else "none"
+    attack = plan.settings["attack"] | {"epsilon": plan.epsilon} | simulation.attack.facts()
+    sees = "every update" if threat.knowledge == "omniscient" else "only what is sent to it"
+    facts = [f"{who} runs {described(attack)}", f"{threat.knowledge}, sees {sees}"]
+    if plan.settings["adversary"].get("consistent"):
+        facts.append("one message for all")
+    if threat.start:
+        facts.append(f"joins in round {threat.start}")
+    return "; ".join(facts)
+
+
+def notes(plans: Sequence[Plan]) -> None:
+    """Those that hold for every plan."""
+    for note in plans[0].notes:
+        if all(note in plan.notes for plan in plans):
+            say(f"{'Note':<11} {note}")
+
+
+def closing(result: Result) -> None:
+    summary = result.summary
+    rows = [row for row in result.rows if row["round"] == summary["rounds"]]
+    columns = [
+        key
+        for key in _COLUMNS
+        if key in rows[0] and (key != "balanced_accuracy" or summary["classes_skewed"])
+    ]
+    if len(rows) > _MOST_ROWS:
+        say(f"\nThe worst {_MOST_ROWS} of {len(rows):,} nodes. metrics.csv has all.")
+        rows = sorted(rows, key=lambda row: row["accuracy"])[:_MOST_ROWS]
+    cells = (
+        [
+            row["node"],
+            *("-" if math.isnan(row[key]) else _COLUMNS[key](row[key]) for key in columns),
+        ]
+        for row in rows
+    )
+    table(["node", *(key.replace("_", " ") for key in columns)], cells)
+    say(
+        outcome(result)
+        + f"; {summary['ms_per_round']:.3g} ms a round, {size(summary['bytes_total'])} sent."
+    )
+    if result.status == "diverged":
+        say(summary["reason"])
+    if lowered := summary.get("f_lowered"):
+        say(
+            f"Short of inputs without the Byzantine nodes, so f was lowered at: {listing(lowered)}."
+        )
+    say(f"{'Reused result' if result.reused else 'Result'}: {result.folder}")
+
+
+def outcome(result: Result) -> str:
+    summary = result.summary
+    if result.status not in SCORED:
+        return f"{result.status}: {summary['reason']}"
+    text = f"accuracy {summary['accuracy_mean']:.1%} mean, {summary['accuracy_worst']:.1%} worst"
+    if "victim" in summary:
+        text += f", {summary['accuracy_victim']:.1%} at the victim, node {summary['victim']}"
+    if result.status == "diverged":
+        text += " (a diverged node scores chance)"
+    return f"{result.status}: {text}"
+
+
+def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> None:
+    """One line a cell of a sweep, under the keys that vary."""
+    cells = [{k.removesuffix(".name"): v for k, v in flatten(values).items()} for values in given]
+    named = dict.fromkeys(key for cell in cells for key in cell)
+    keys = [key for key in named if any(cell.get(key) != cells[0].get(key) for cell in cells)]
+    rows = []
+    for cell, result in zip(cells, results, strict=True):
+        scores = [result.summary.get(key) for key in ("accuracy_mean", "accuracy_worst")]
+        flags = " (reused)" * result.reused + " (oracle)" * bool(result.summary.get("oracle"))
+        row = [
+            *(cell.get(key, "") for key in keys),
+            result.folder.name[-12:],
+            result.status + flags,
+        ]
+        rows.append(row + ["-" if score is None else _PERCENT(score) for score in scores])
+    table([*keys, "folder ends in", "status", "mean", "worst"], rows, left=len(keys) + 2)
+    reasons = [result.summary["reason"] for result in results if result.status == "not_applicable"]
+    for reason in dict.fromkeys(reasons):
+        say(f"not_applicable: {reason}")
+
+
+def ensure_picture(result: Result) -> None:
+    if result.status in SCORED and not (result.folder / "run.png").exists():
+        from common.cli.picture import draw_run  # matplotlib is slow to import
+
+        draw_run(result)
+
+
+def _printable(text: str) -> str:
+    """Control characters in a name could otherwise steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)

@@ -1,0 +1,165 @@
+"""Drawing graphs, and the picture in each result folder."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import networkx as nx
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from common.files import write_atomically
+from common.store.results import Result
+
+logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+BYZANTINE_COLOUR = "#d1351f"
+_STYLE: Any = {
+    "text.parse_math": False,  # a $ in a name stays a $
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+_MOST_LABELS = 40
+_MOST_EDGES = 5000
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def rendered(figure: Figure, kind: str = "png") -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, dpi=130)
+    return content.getvalue()
+
+
+def draw_graph(
+    axes: Axes,
+    names: Sequence[str],
+    edges: Sequence[Sequence[int]] | None,
+    values: Mapping[str, float],
+    *,
+    label: str = "accuracy",
+    top: float = 1.0,
+    colours: str = "viridis",
+    proposed: Sequence[Sequence[int]] = (),
+) -> None:
+    """Honest nodes are those with a value. Without `edges`, all are linked to a server."""
+    if edges is None:
+        edges, names = [(node, len(names)) for node in range(len(names))], [*names, "server"]
+    graph = nx.Graph(list(map(tuple, edges)))
+    graph.add_nodes_from(node for node, name in enumerate(names) if name in values)
+    places = _layout(graph)
+    shown = list(graph.edges)[:: max(1, graph.number_of_edges() // _MOST_EDGES)]
+    hostile = {node for node in graph if names[node] not in values and names[node] != "server"}
+    tints = [BYZANTINE_COLOUR if hostile & set(edge) else "0.6" for edge in shown]
+    axes.add_collection(
+        LineCollection(
+            [(places[a], places[b]) for a, b in shown],
+            colors=tints,
+            linewidths=0.8,
+            alpha=0.7,
+            zorder=1,
+        )
+    )
+    axes.add_collection(
+        LineCollection(
+            [(places[a], places[b]) for a, b in proposed],
+            colors="#1a7f37",
+            linestyles="dashed",
+            linewidths=1.6,
+            zorder=1,
+        )
+    )
+
+    area = min(260, max(8, 6000 / len(graph)))
+    honest = [node for node in graph if names[node] in values]
+    xs, ys = np.array([places[node] for node in honest]).T
+    dots = axes.scatter(
+        xs,
+        ys,
+        s=area,
+        c=[values[names[node]] for node in honest],
+        cmap=colours,
+        vmin=0,
+        vmax=top,
+        edgecolors="0.3",
+        linewidths=0.5,
+    )
+    for node in graph.nodes - set(honest):
+        marker, colour = ("X", BYZANTINE_COLOUR) if node in hostile else ("s", "0.3")
+        axes.scatter(
+            places[node][0],
+            places[node][1],
+            s=max(area, 60),
+            marker=marker,
+            color=colour,
+            edgecolors="white",
+        )
+    for node in graph if len(graph) <= _MOST_LABELS else []:
+        text = names[node][:20] + " (Byzantine)" * (node in hostile)
+        backing = {"facecolor": "white", "alpha": 0.75, "pad": 0.6, "linewidth": 0}
+        axes.annotate(
+            text,
+            places[node],
+            (0, -18),
+            textcoords="offset points",
+            ha="center",
+            size=8,
+            bbox=backing,
+        )
+    axes.margins(0.16)
+    axes.set_axis_off()
+    axes.figure.colorbar(dots, ax=axes, label=label, format=PercentFormatter(1), shrink=0.75)
+
+
+def draw_run(result: Result) -> None:
+    curves = defaultdict(list)
+    for row in result.rows:
+        curves[row["node"]].append((row["round"], row["accuracy"]))
+    with style():
+        figure = Figure(figsize=(10, 4), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        draw_result_graph(left, result)
+        points = np.array(list(curves.values()))
+        right.add_collection(
+            LineCollection(list(points), colors="0.65", linewidths=0.8, label="each honest node")
+        )
+        right.plot(*points.mean(0).T, color="C0", linewidth=2, marker=".", label="mean")
+        if victim := result.summary.get("victim"):
+            right.plot(
+                *np.array(curves[victim]).T, color=BYZANTINE_COLOUR, label=f"victim, node {victim}"
+            )
+        right.set(xlabel="round", ylabel="accuracy", ylim=(0, 1), xlim=(0, None))
+        right.yaxis.set_major_formatter(PercentFormatter(1))
+        right.legend()
+        figure.suptitle(f"{result.folder.name.rpartition('-')[0]}: {result.status}")
+        write_atomically(result.folder / "run.png", rendered(figure))
+
+
+def draw_result_graph(axes: Axes, result: Result) -> None:
+    names, accuracies = result.run["names"], result.summary["accuracy_by_node"]
+    absent = result.run["edges"] is None and result.settings["attack"]["name"] == "none"
+    draw_graph(axes, list(accuracies) if absent else names, result.run["edges"], accuracies)
+
+
+def _layout(graph: nx.Graph) -> dict[int, Any]:
+    count = len(graph)
+    if count < 3 or count > 200 or nx.density(graph) > 0.7 or not nx.is_connected(graph):
+        return nx.circular_layout(sorted(graph))
+    return nx.kamada_kawai_layout(graph)

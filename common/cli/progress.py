@@ -1,0 +1,76 @@
+"""Progress of a run or a sweep."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from rich import progress
+
+from common.cli.display import console, duration, outcome, say
+from common.run.plan import Plan
+from common.store.results import Result
+
+
+class Progress:
+    """A bar with the time left on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done = total, 0
+        self._origin: tuple[float, int] | None = None
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left  {task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        if console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+
+    def update(self, done: int, news: str | None = None) -> None:
+        now = time.monotonic()
+        began, first = self._origin = self._origin or (now, done)
+        if console.is_terminal:
+            self._bar.update(self._task, completed=done, description=news)
+        elif news:
+            left = (now - began) * (self._total - done) / (done - first) if done > first else None
+            say(news + (f" ({duration(left)} left)" if left else ""))
+
+
+class RunProgress(Progress):
+    def advance(self, round: int, accuracy: float | None) -> None:
+        if accuracy is None:
+            self.update(round)
+        else:
+            self.update(round, f"round {round}/{self._total}: mean accuracy {accuracy:.1%}")
+
+
+class SweepProgress(Progress):
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        super().__init__(sum(plan.config.rounds for plan in plans))
+        self._runs, self._finished = len(plans), 0
+        self.update(0)
+
+    def advance(self, round: int, accuracy: float | None) -> None:
+        self.update(self._done + round)
+
+    def finish(self, plan: Plan, result: Result) -> None:
+        self._done += plan.config.rounds
+        self._finished += 1
+        detail = (
+            ""
+            if console.is_terminal
+            else f" {result.folder.name} {outcome(result).splitlines()[0]}"
+        )
+        self.update(self._done, f"run {self._finished}/{self._runs}{detail}")

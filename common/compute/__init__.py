@@ -1,0 +1,1 @@
+"""Hardware, memory, and the kernels that work on full-size vectors."""

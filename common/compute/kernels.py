@@ -1,0 +1,178 @@
+"""The few passes over full-size vectors that every attack and aggregator is built from."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from common.compute.hardware import on_all_cores
+from common.learning.layers import times_transposed
+
+_TILE_FLOATS = 2**19  # stays in the CPU's cache, and still outweighs Python's overhead
+_LONGEST_NETWORK = 32
+_GRAM_PAYS_FROM = 40  # rows
+_ONEDNN_PAYS_FROM = 40  # rows of a product
+
+
+def tiles(receivers: int, inputs: int, like: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Cut `[receivers, inputs, columns]` into pieces of bounded size: (receivers, columns)."""
+    budget = _TILE_FLOATS * (1 if like.is_cpu else 256)
+    width = min(like.shape[-1], max(budget // inputs, 1024))
+    height = max(1, budget // (inputs * width))
+    for row in range(0, receivers, height):
+        for column in range(0, like.shape[-1], width):
+            yield slice(row, row + height), slice(column, column + width)
+
+
+def mix(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """Row i is the sum of `weights[i, j] * vectors[index[i, j]]`.
+
+    A zero weight discards a vector even if it is NaN, as long as the row has a nonzero one.
+    """
+    weights = weights.to(vectors.dtype)
+    if vectors.is_cpu and len(vectors) <= 4 * index.shape[1]:
+        matrix = weights.new_zeros(len(index), len(vectors)).scatter_add_(1, index, weights)
+        mixed = _product(matrix, vectors)
+        if math.isfinite(mixed[0].sum()):  # else 0 x NaN has reached every row
+            return mixed
+    heaviest = index.gather(1, weights.abs().argmax(1, keepdim=True))
+    index = index.where(weights != 0, heaviest)
+    return functional.embedding_bag(index, vectors, per_sample_weights=weights, mode="sum")
+
+
+def _product(matrix: Tensor, vectors: Tensor) -> Tensor:
+    cores = torch.get_num_threads()
+    if len(matrix) >= _ONEDNN_PAYS_FROM and vectors.dtype == torch.float32:
+        return times_transposed(matrix, vectors.T)
+    if len(matrix) == 1 or vectors.numel() < 8 * _TILE_FLOATS:
+        return matrix @ vectors
+    # MKL shares out a product with so few rows badly, so give each core its own columns.
+    product = vectors.new_empty(len(matrix), vectors.shape[1])
+    parts = list(zip(vectors.chunk(cores, 1), product.chunk(cores, 1), strict=True))
+    on_all_cores(lambda part: torch.mm(matrix, part[0], out=part[1]), parts)
+    return product
+
+
+def squared_distances(vectors: Tensor) -> Tensor:
+    """All pairs, in float64. A vector that is not finite, or overflows, is infinitely far."""
+    if len(vectors) < _GRAM_PAYS_FROM or (gram := _centred_gram(vectors)) is None:
+        return _distances_by_difference(vectors)
+    squares, doubtful = _distances_from(gram, cancellation=16)
+    if len(doubtful):
+        squares[doubtful[:, None], doubtful] = _distances_by_difference(vectors[doubtful])
+    return squares.nan_to_num_(math.inf, math.inf, math.inf).fill_diagonal_(0)
+
+
+def gram(vectors: Tensor) -> Tensor:
+    """Inner products about some origin, in float64, that resolve all distances between the rows."""
+    products = _centred_gram(vectors)
+    if products is None or len(_distances_from(products, cancellation=256)[1]):
+        products = vectors.new_zeros(len(vectors), len(vectors), dtype=torch.float64)
+        # float64 products resolve float32 rows about any origin, but not float64 rows.
+        centre = _central_row(vectors) if vectors.dtype == torch.float64 else None
+        for _, columns in tiles(1, len(vectors), vectors):
+            tile = vectors[:, columns].double()
+            if centre is not None:
+                tile = tile - tile[centre]
+            products.addmm_(tile, tile.T)
+    return products
+
+
+def _centred_gram(vectors: Tensor) -> Tensor | None:
+    """In float32 on the CPU, about a row near the median. None if that is not to be had."""
+    if not vectors.is_cpu or vectors.dtype != torch.float32:
+        return None
+    centre = _central_row(vectors, stride=max(1, vectors.shape[1] // 32))
+    products = vectors.new_zeros(len(vectors), len(vectors), dtype=torch.float64)
+    for tile in vectors.split(max(1024, 2 * _TILE_FLOATS // len(vectors)), dim=1):
+        centred = tile - tile[centre]
+        products += times_transposed(centred, centred)
+    return (
+        products
+        if products[centre, centre] == 0 and 2 * products.diagonal().isfinite().sum() > len(vectors)
+        else None
+    )
+
+
+def _central_row(vectors: Tensor, stride: int = 1) -> int:
+    sample = vectors[:, ::stride].contiguous()
+    return int((sample - sample.nanmedian(0).values).square().sum(1).nan_to_num(math.inf).argmin())
+
+
+def _distances_from(gram: Tensor, cancellation: float) -> tuple[Tensor, Tensor]:
+    """|x|^2 + |y|^2 - 2xy, and the rows for which that cancels more digits than allowed."""
+    scale = gram.diagonal() + gram.diagonal()[:, None]
+    squares = scale - gram - gram.T
+    doubtful = (squares < scale / cancellation).fill_diagonal_(False) & scale.isfinite()
+    return squares, doubtful.any(1).nonzero()[:, 0]
+
+
+def _distances_by_difference(vectors: Tensor) -> Tensor:
+    count = len(vectors)
+    parts = [functional.pdist(vectors[:, columns]) for _, columns in tiles(1, count, vectors)]
+    pairs = torch.stack(parts).double().square_().sum(0)
+    pairs = functional.pad(pairs.nan_to_num_(math.inf, math.inf), (1, 0))
+    return pairs[_pair_positions(count, vectors.device)]
+
+
+@functools.lru_cache(maxsize=16)
+def _pair_positions(count: int, device: torch.device) -> Tensor:
+    """Where `pdist` puts each pair, counting from 1; 0 on the diagonal."""
+    upper = torch.ones(count, count, dtype=torch.long, device=device).triu(1)
+    positions = upper.flatten().cumsum(0).view_as(upper) * upper
+    return positions + positions.T
+
+
+def ranked(tile: Tensor, low: int = 0, high: int | None = None) -> Sequence[Tensor]:
+    """Per column of `[receivers, inputs, columns]`, the values of ranks `low` to `high` - 1.
+
+    They come sorted if all are asked for, and otherwise in any order. NaN ranks last.
+    """
+    count = tile.shape[1]
+    high = count if high is None else high
+    tile = tile.nan_to_num(math.inf, math.inf, -math.inf)
+    if count > _LONGEST_NETWORK:  # numpy's vectorised sort is ten times as fast as torch's
+        done = torch.from_numpy(np.sort(tile.numpy(), 1)) if tile.is_cpu else tile.sort(1).values
+        return done.unbind(1)[low:high]
+    wires = list(tile.unbind(1))
+    spare = torch.empty_like(wires[0])
+    for first, second, needs_min, needs_max in _network(count, low, high):
+        if needs_min:
+            torch.minimum(wires[first], wires[second], out=spare)
+        if needs_max:
+            wires[second].clamp_min_(wires[first])
+        wires[first], spare = spare, wires[first]
+    return wires[low:high]
+
+
+@functools.cache
+def _network(count: int, low: int, high: int) -> list[tuple[int, int, bool, bool]]:
+    """Batcher's merge-exchange sorting network, less all that the asked ranks do not need."""
+    pairs = []
+    top = 1 << max(count - 1, 1).bit_length() - 1
+    bit = top
+    while bit:
+        limit, match, gap = top, 0, bit
+        while gap:
+            pairs += [(i, i + gap) for i in range(count - gap) if i & bit == match]
+            limit, match, gap = limit // 2, bit, limit - bit
+        bit //= 2
+
+    needed = set(range(low, high))
+    unordered = set() if high - low == count else set(needed)
+    kept = []
+    for first, second in reversed(pairs):
+        if {first, second} & needed and not {first, second} <= unordered:
+            kept.append((first, second, first in needed, second in needed))
+            needed |= {first, second}
+            unordered -= {first, second}
+    return kept[::-1]
+
+
+def average(rows: Sequence[Tensor]) -> Tensor:
+    """The mean of scratch tensors, which it overwrites."""
+    return functools.reduce(Tensor.add_, rows).div_(len(rows))

@@ -1,0 +1,81 @@
+"""Calling the user's rule or attack, with its attributes kept where a run can save them."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+from common.plugins.loading import OWN_PACKAGES
+
+Object = TypeVar("Object")
+
+
+class Declaring:
+    """A declaration is about one class's code, so a subclass starts from the safe defaults."""
+
+    def __init_subclass__(cls, defaults: Mapping[str, Any] | None = None) -> None:
+        if defaults is not None:
+            cls._safe_defaults = defaults  # type: ignore[attr-defined]
+        for name, value in cls._safe_defaults.items():  # type: ignore[attr-defined]
+            if name not in vars(cls):
+                setattr(cls, name, value)
+
+
+def is_built_in(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in OWN_PACKAGES
+
+
+@contextlib.contextmanager
+def with_attributes(prototype: Object, attributes: dict[str, Any]) -> Iterator[Object]:
+    """A copy that reads and writes `attributes`, which start as copies of the prototype's.
+
+    Functions and the benchmark's own objects, such as the model or the data, are only shared.
+    """
+    shared = {
+        name: value
+        for name, value in vars(prototype).items()
+        if inspect.isroutine(value) or (is_built_in(value) and not callable(value))
+    }
+    fresh = {k: v for k, v in vars(prototype).items() if k not in shared and k not in attributes}
+    instance = copy.copy(prototype)
+    instance.__dict__ = shared | copy.deepcopy(fresh) | attributes
+    yield instance
+    attributes |= {k: v for k, v in vars(instance).items() if k not in shared or v is not shared[k]}
+
+
+class PerReceiver:
+    """Calls a function, or one instance of a class per receiver, with the arguments it asks for."""
+
+    def __init__(self, target: Callable[..., Any]) -> None:
+        self.target = target
+        self.declared = target.func if isinstance(target, functools.partial) else target
+        self.name = getattr(self.declared, "__name__", type(target).__name__)
+        self.keeps_state = not inspect.isroutine(self.declared)
+        self.parameters = dict(list(inspect.signature(target).parameters.items())[1:])
+
+    def __call__(
+        self, first: Any, offered: Mapping[str, Callable[[], Any]], attributes: dict[str, Any]
+    ) -> Any:
+        arguments = {name: offered[name]() for name in self.parameters if name in offered}
+        if not self.keeps_state:
+            return self.target(first, **arguments)
+        with with_attributes(self.target, attributes) as instance:
+            return instance(first, **arguments)
+
+
+def checked(result: Any, like: Tensor, who: str, what: str, *other_shapes: tuple) -> Tensor:
+    """A copy of what a plug-in returned, of the shape, type and device of `like`."""
+    try:
+        tensor = torch.as_tensor(result, dtype=like.dtype, device=like.device)
+    except (TypeError, ValueError, RuntimeError):
+        tensor = None
+    if tensor is None or tensor.shape not in (like.shape, *other_shapes):
+        got = type(result).__name__ if tensor is None else list(tensor.shape)
+        raise InputError(f"{who} must return {what} of shape {list(like.shape)}, not {got}.")
+    return tensor.detach().clone()

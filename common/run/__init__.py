@@ -1,0 +1,1 @@
+"""From settings to a stored result: the plan, its rounds, and sweeps of many."""

@@ -1,0 +1,1 @@
+"""What identifies a result, and how it and its checkpoints are kept on disk."""

@@ -1,0 +1,166 @@
+"""A run's folder: how a result is written, found again and read."""
+
+import csv
+import importlib.metadata
+import io
+import itertools
+import json
+import platform
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import yaml
+
+from common.catalog import is_plain
+from common.compute import hardware
+from common.data.delimited import as_text, from_text
+from common.errors import InputError
+from common.files import json_text, plain, write_atomically, write_json
+from common.inputs import digest_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from common.run.plan import Plan
+
+FORMAT = 1
+SCORED = ("finished", "diverged")
+_LONGEST_NAME = 230  # file systems allow 255 bytes
+_LIBRARIES = ("fldl-bench", "torch", "torchvision", "flwr", "hydra-core", "numpy", "networkx")
+
+
+class Damaged(InputError):
+    """A result folder cannot be trusted."""
+
+
+@dataclass
+class Result:
+    folder: Path
+    summary: dict[str, Any]
+    run: dict[str, Any]
+    """The settings that identify the run, its graph, and the versions and hardware that ran it."""
+    reused: bool = False
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.run["settings"]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """metrics.csv, with node names as text."""
+        if self.status not in SCORED:
+            return []
+        kinds: dict[str, Any] = {"round": int, "node": from_text}
+        with (self.folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
+            return [
+                {key: kinds.get(key, float)(cell or "nan") for key, cell in row.items()}
+                for row in csv.DictReader(file)
+            ]
+
+    @cached_property
+    def metrics(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
+
+
+def read_result(folder: Path) -> Result | None:
+    """None for a run that has not ended."""
+    if not (folder / "summary.json").exists():
+        return None
+    try:
+        summary, run = (
+            json.loads((folder / name).read_bytes()) for name in ("summary.json", "run.json")
+        )
+        if summary["format"] > FORMAT:
+            raise InputError(f"{folder} was written by a newer fldl-bench. Upgrade to read it.")
+        result = Result(folder, summary, run, reused=True)
+        if result.settings["setting"] != summary["setting"]:
+            raise ValueError("run.json belongs to another run")
+        if result.status in SCORED and summary["metrics_checksum"] != digest_of(
+            [(folder / "metrics.csv").read_bytes()]
+        ):
+            raise ValueError("metrics.csv has changed")
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{folder} is damaged ({type(error).__name__}: {error}).") from error
+    return result
+
+
+def require_whole(result: Result, names: Iterable[str]) -> None:
+    """Those of its other files must be as they were written."""
+    for name in names:
+        file, checksum = result.folder / name, result.summary["checksums"].get(name)
+        if not file.is_file() or digest_of([file.read_bytes()]) != checksum:
+            raise Damaged(f"{result.folder} is damaged ({name} has changed).")
+
+
+def model_file(node: str) -> str:
+    name = quote(node, safe="")
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:100]}-{digest_of([node])}"
+    return f"models/node-{name}.safetensors"
+
+
+def write_result(
+    plan: "Plan",
+    summary: dict[str, Any],
+    rows: list[dict[str, Any]] | None = None,
+    edges: list[tuple[int, int]] | None = None,
+    models: Iterable[tuple[str, bytes]] = (),
+) -> Result:
+    """summary.json comes last: a folder without one holds no result."""
+    config = plain(plan.config.model_dump())
+    for key in ("dataset", "partition", "model", "aggregator", "attack"):  # defaults may change
+        options = getattr(plan, key).options.items()
+        config[key] |= {
+            name: value for name, value in options if is_plain(value) and value == plain(value)
+        }
+    run = {
+        "settings": plan.settings,
+        "names": plan.roster.names,
+        "edges": edges,
+        "versions": _versions(),
+        "hardware": hardware.describe(plan.device) if rows else None,
+    }
+    texts = {
+        "config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False),
+        "run.json": json_text(run),
+    }
+    summary = {"format": FORMAT, "setting": plan.kind.setting, **summary, "oracle": plan.oracle}
+    if rows:
+        table = csv_text(rows)
+        write_atomically(plan.folder / "metrics.csv", table)
+        summary["metrics_checksum"] = digest_of([table])
+    summary["checksums"] = {}
+    for name, content in itertools.chain(((n, t.encode()) for n, t in texts.items()), models):
+        write_atomically(plan.folder / name, content)
+        summary["checksums"][name] = digest_of([content])
+    write_json(plan.folder / "summary.json", summary)
+    return Result(plan.folder, plain(summary), plain(run))
+
+
+def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
+    """Names stay text when a spreadsheet opens it."""
+    table = list(rows)
+    columns = list(dict.fromkeys(key for row in table for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(as_text, columns))
+    writer.writerows([as_text(row.get(column)) for column in columns] for row in table)
+    return text.getvalue()
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
+    return {"python": platform.python_version()} | {it.name: it.version for it in found if it}

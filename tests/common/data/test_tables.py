@@ -1,0 +1,196 @@
+import numpy as np
+import pandas as pd
+import pytest
+from torch.testing import assert_close
+
+from common.errors import InputError
+from tests.common.data.loading import assert_same, load
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "Größe": rng.normal(1500, 700, 120).round(2),
+            "visits": rng.integers(0, 3000, 120),
+            "colour": rng.choice(["red", "grün", "deep blue"], 120),
+            "site": rng.choice(["Bern", "Zürich", "Chur"], 120, p=[0.6, 0.3, 0.1]),
+            "outcome": rng.choice(["ill", "well"], 120, p=[0.2, 0.8]),
+        }
+    )
+    table.loc[3, "Größe"], table.loc[5, "colour"] = np.nan, None
+    return table
+
+
+def table_of(tmp_path, content, encoding="utf-8", **options):
+    (tmp_path / "table.csv").write_bytes(content.encode(encoding))
+    return load(
+        "table", path=str(tmp_path / "table.csv"), **{"label": "outcome", "site": "site"} | options
+    )
+
+
+def swiss(frame):
+    swap = str.maketrans(",.", ".,")
+    return frame.assign(
+        **{
+            name: frame[name].map(lambda v: f"{v:,}".translate(swap), na_action="ignore")
+            for name in ("Größe", "visits")
+        }
+    )
+
+
+FORMS = {
+    "semicolons and decimal commas": lambda f: f.to_csv(index=False, sep=";", decimal=","),
+    "thousands marks": lambda f: swiss(f).to_csv(index=False, sep=";"),
+    "quoted decimal commas": lambda f: f.to_csv(index=False, decimal=","),
+    "tabs, a mark and CRLF": lambda f: (
+        "\ufeff" + f.to_csv(index=False, sep="\t", lineterminator="\r\n")
+    ),
+    "blank rows": lambda f: f.to_csv(index=False).replace("well\n", "well\n\n,,,,\n"),
+    "a title": lambda f: "The outcome by site, 2027\n\n" + f.to_csv(index=False),
+    "a padded title": lambda f: "sep=;\nOutcome;;;;\n" + f.to_csv(index=False, sep=";"),
+    "stray spaces": lambda f: f.to_csv(index=False).replace(",", " , "),
+    "letter case": lambda f: (
+        f.to_csv(index=False)
+        .replace("outcome", "OUTCOME")
+        .replace("Bern", "BERN", 1)
+        .replace("well", "Well", 2)
+    ),
+    "a row index": lambda f: f.to_csv(),
+    "missing markers": lambda f: f.to_csv(index=False, na_rep="N/A"),
+    "trailing separators": lambda f: f.to_csv(index=False).replace("\n", ",\n"),
+    "a repeated header": lambda f: f[:60].to_csv(index=False) + f[60:].to_csv(index=False),
+    "a row of totals": lambda f: f.to_csv(index=False) + "180000,170000,,,\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_as_people_save_it_is_the_clean_table(tmp_path, frame, form):
+    assert_same(
+        table_of(tmp_path, FORMS[form](frame)), table_of(tmp_path, frame.to_csv(index=False))
+    )
+
+
+def test_so_it_is_in_other_encodings_and_as_parquet(tmp_path, frame):
+    clean = table_of(tmp_path, frame.to_csv(index=False))
+    for encoding in ("cp1252", "utf-16"):
+        assert_same(table_of(tmp_path, frame.to_csv(index=False), encoding), clean)
+    frame.astype({"colour": "category"}).to_parquet(tmp_path / "table.parquet")
+    assert_same(
+        load("table", path=str(tmp_path / "table.parquet"), label="outcome", site="site"), clean
+    )
+
+
+def test_a_table_s_features_are_scaled_on_training_data_only(tmp_path, frame):
+    frame[90:].assign(visits=10**6, colour="new").to_csv(tmp_path / "test.csv", index=False)
+    data = table_of(tmp_path, frame[:90].to_csv(index=False), test_path=str(tmp_path / "test.csv"))
+    numbers = frame[["Größe", "visits"]][:90]
+    expected = ((numbers - numbers.mean()) / numbers.std(ddof=0)).fillna(0)
+    assert np.allclose(data.train.inputs[:, :2], expected, atol=1e-5)
+    assert data.shape == (6,) and data.test.inputs[:, 1].min() > 100
+    assert (data.test.inputs[:, 4] == 0).all()  # the colour that training never saw
+
+
+def test_held_out_data_is_stratified_by_site_and_class(tmp_path, frame):
+    data = table_of(tmp_path, frame.to_csv(index=False), validation=0.25)
+    assert [len(split) for split in (data.train, data.validation, data.test)] == [72, 24, 24]
+    expected = 0.2 * frame.groupby(["site", "outcome"]).size().to_numpy()
+    assert (
+        np.abs(
+            (2 * data.test.sites + data.test.labels).bincount(minlength=6).numpy() - expected
+        ).max()
+        < 1
+    )
+    assert (
+        len(
+            {
+                tuple(row)
+                for split in (data.train, data.validation, data.test)
+                for row in split.inputs.tolist()
+            }
+        )
+        == 120
+    )
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "message"),
+    [
+        (lambda f: f, {"label": "outcom"}, "Did you mean 'outcome'"),
+        (lambda f: f[:0], {}, "no rows"),
+        (lambda f: f, {"site": "city"}, "Unknown column in dataset.site"),
+        (lambda f: f, {"label": "Größe"}, "is not a class"),
+        (lambda f: f, {"label": "visits"}, "different values"),
+        (
+            lambda f: f.assign(visits=["<5", *f.visits[1:]]),
+            {},
+            "'visits', line 2 of table.csv: '<5' is not a plain number",
+        ),
+        (lambda f: f.assign(visits=f.visits.map("{}%".format)), {}, "is not a plain number"),
+        (
+            lambda f: f.drop(columns="Größe").assign(visits=f.visits.map("{:,}".format)),
+            {},
+            "two ways. Set dataset.decimal",
+        ),
+        (lambda f: f.assign(visits=np.inf), {}, "not finite"),
+        (lambda f: f.assign(patient=f.index.map("p{}".format)), {}, "like an identifier"),
+        (lambda f: f.assign(site=["", *f.site[1:]]), {}, "line 2 .* is no site"),
+        (lambda f: f.rename(columns={"visits": "Colour"}), {}, "more than one column named colour"),
+    ],
+)
+def test_an_ambiguous_or_faulty_table_is_named(tmp_path, frame, edit, options, message):
+    with pytest.raises(InputError, match=message):
+        table_of(tmp_path, edit(frame).to_csv(index=False), **options)
+
+
+def test_a_row_that_is_cut_short_is_named(tmp_path, frame):
+    with pytest.raises(InputError, match=r"Line 122 .* has 2 cells"):
+        table_of(tmp_path, frame.to_csv(index=False) + "1,2\n")
+
+
+@pytest.fixture
+def sited(tiny, tmp_path, frame):
+    frame.to_csv(tmp_path / "sites.csv", index=False)
+    tiny.base |= {
+        "dataset": "table",
+        "dataset.path": str(tmp_path / "sites.csv"),
+        "dataset.label": "outcome",
+        "dataset.site": "site",
+    }
+    return tiny
+
+
+def test_sites_are_the_nodes_and_size_weighs_them(sited, cli):
+    settings = {"mixing": "size", "adversary__count": 0}
+    run = sited.played("dl", **settings)
+    sizes = run.task.data.train.sites.bincount()
+    assert run.roster.names == ("Bern", "Chur", "Zürich")
+    assert [run.control.inputs[1][node] for node in range(3)] == pytest.approx(
+        (sizes / 96).tolist()
+    )
+    assert_close(sited.models("fl", **settings), run.models)
+
+    test = run.task.data.test
+    hits = (run.task.model.predict(run.models[0], test.inputs).argmax(1) == test.labels).double()
+    last = sited.run("dl", **settings).metrics.query("round == 5")
+    assert last.site_accuracy.tolist() == pytest.approx(
+        [hits[test.sites == site].mean().item() for site in range(3)]
+    )
+    assert last.balanced_accuracy.iloc[0] == pytest.approx(
+        np.mean([hits[test.labels == c].mean() for c in (0, 1)])
+    )
+    assert "balanced accuracy   site accuracy" in cli("dl.main", *sited.overrides).out
+
+
+def test_sites_and_the_graph_s_nodes_must_match(sited, tmp_path):
+    def run(edges, **settings):
+        (tmp_path / "graph").write_text(edges, encoding="utf-8")
+        return sited.run("dl", topology="file", topology__path=str(tmp_path / "graph"), **settings)
+
+    with pytest.raises(
+        InputError, match=r"not nodes: Chur\. Honest nodes without training data: Basel"
+    ):
+        run("Bern Basel\nBasel Zürich\n")
+    outsider = run("bern Eve\nEve ZÜRICH\nEve Chur\n", adversary__nodes=["Eve"], attack="alie")
+    assert list(outsider.summary["accuracy_by_node"]) == ["bern", "Chur", "ZÜRICH"]
