@@ -17,7 +17,8 @@ import pydantic
 from common.config import Choice, Config, invalid
 from common.errors import InputError, unknown
 from common.inputs import content_digest, digest_of, live_digest, once, paths_in
-from common.plugins import loading as plugins
+from common.plugins import loading
+from common.plugins.calling import parameters_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Chosen:
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return _parameters(self.target)
+        is_built = not (inspect.isclass(self.target) or inspect.isroutine(self.target))
+        return {} if is_built else parameters_of(self.target)
 
     def call_with(self, **offered: Any) -> Any:
         """Call it with those of the offered arguments that it asks for."""
@@ -111,14 +113,17 @@ class Catalog:
     def _find(self, name: str | Callable[..., Any]) -> tuple[Callable[..., Any], str | None]:
         if isinstance(name, str) and name in self.builtins:
             return self.builtins[name], None
-        if self.takes_plugins and (callable(name) or plugins.is_reference(name)):
-            return plugins.load(name)
+        if self.takes_plugins and (callable(name) or loading.is_reference(name)):
+            return loading.load(name)
         hint = " Or name your own as file.py:function." if self.takes_plugins else ""
         raise unknown(self.key, name, self.builtins, hint)
 
     def options_of(self, target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-        skipped = self.supplies_first and not inspect.isclass(target)
-        parameters = list(_parameters(target).items())[skipped:]
+        if not (inspect.isclass(target) or inspect.isroutine(target)):
+            return {}  # an object that is already built
+        parameters = list(parameters_of(target).items())
+        if self.supplies_first and inspect.isroutine(target):
+            parameters = parameters[1:]
         return {name: it for name, it in parameters if name not in self.supplied}
 
     def _value(self, name: str, parameter: inspect.Parameter, given: dict[str, Any]) -> Any:
@@ -150,25 +155,3 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return all(map(is_plain, value.items() if isinstance(value, Mapping) else value))
     return value is None or isinstance(value, str | numbers.Real | Path)
-
-
-def _parameters(target: Any) -> dict[str, inspect.Parameter]:
-    """Those that can be named. An object that is already built has none."""
-    function: Any = target
-    if not (inspect.isclass(target) or inspect.isroutine(target)):
-        return {}
-    return {
-        name: parameter
-        for name, parameter in _signature(function).parameters.items()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    }
-
-
-@functools.lru_cache(256)
-def _signature(target: Any) -> inspect.Signature:
-    """A subclass's own `__init__` counts, not the signature that pydantic gave its base."""
-    lineage = target.__mro__ if inspect.isclass(target) else ()
-    builder = next((kind for kind in lineage if "__init__" in vars(kind)), object)
-    if builder is object or "__signature__" in vars(builder):
-        return inspect.signature(target)
-    return inspect.signature(functools.partial(target.__init__, None))

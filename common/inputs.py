@@ -31,8 +31,7 @@ class Changed(InputError):
 @contextlib.contextmanager
 def pinned(readings: Readings | None = None) -> Iterator[Readings]:
     """Within it, `once` gives every plan the same answer, whatever is edited meanwhile."""
-    if readings is None:
-        readings = {} if (outer := _readings.get()) is None else outer
+    readings = current_readings() if readings is None else readings
     token = _readings.set(readings)
     try:
         yield readings
@@ -40,11 +39,17 @@ def pinned(readings: Readings | None = None) -> Iterator[Readings]:
         _readings.reset(token)
 
 
+def current_readings() -> Readings:
+    """Outside `pinned`, everything is read afresh."""
+    readings = _readings.get()
+    return {} if readings is None else readings
+
+
 def once(key: Hashable, read: Callable[[], Value]) -> Value:
-    with pinned() as readings:
-        if key not in readings:
-            readings[key] = read()
-        return readings[key]
+    readings = current_readings()
+    if key not in readings:
+        readings[key] = read()
+    return readings[key]
 
 
 def digest_of(parts: Iterable[bytes | memoryview | str]) -> str:

@@ -1,7 +1,8 @@
 """Decentralized learning: gossip on a graph."""
 
-from dl.runner import Gossip
+from common.run.loop import runner_of
+from dl.plan import GossipPlan
 
-run = Gossip.run
+run = runner_of(GossipPlan)
 
-__all__ = ["Gossip", "run"]
+__all__ = ["GossipPlan", "run"]

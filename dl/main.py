@@ -1,7 +1,7 @@
 """Gossip learning under a Byzantine adversary."""
 
 from common.cli.entry import run_main
-from dl import Gossip
+from dl import GossipPlan
 
 if __name__ == "__main__":
-    run_main(Gossip, __doc__)
+    run_main(GossipPlan, __doc__)

@@ -6,9 +6,10 @@ from common.compute.process import environment
 with environment(FLWR_TELEMETRY_ENABLED="0", GRPC_VERBOSITY="error"):
     import flwr.supercore.telemetry  # noqa: F401
 
-    from fl.runner import Federation
+    from common.run.loop import runner_of
+    from fl.plan import FederatedPlan
     from fl.strategy import RobustStrategy
 
-run = Federation.run
+run = runner_of(FederatedPlan)
 
-__all__ = ["Federation", "RobustStrategy", "run"]
+__all__ = ["FederatedPlan", "RobustStrategy", "run"]

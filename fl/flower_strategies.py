@@ -1,25 +1,25 @@
 """Flower's own strategies, unmodified, with their silent failures turned into errors."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from torch import Tensor
 
 from common.aggregators import Aggregator
-from common.aggregators.base import Result
+from common.aggregators.base import Output
 from common.aggregators.inbox import Inbox
 from common.catalog import Catalog, Chosen
 from common.errors import InputError, NotApplicable
+from common.plugins.calling import with_attributes
 from common.streams import seeded_globals
-from fl.grid import LocalGrid
-from fl.records import to_record, to_rows
+from fl.grid import LocalGrid, client_app, play_round
+from fl.records import to_record
 
 
 def shared() -> None:
@@ -48,6 +48,8 @@ _NEEDS: dict[Any, tuple[int, int]] = {
     flower.MultiKrum: (2, 3),
     flower.FedTrimmedAvg: (2, 1),
 }
+_UNWEIGHTED = (flower.FedMedian, flower.FedTrimmedAvg, flower.Krum, flower.Bulyan)
+_SET_FOR_N_AND_F = ("num_malicious_nodes", "num_nodes_to_select", "beta")
 _CAVEATS: dict[Any, str] = {
     flower.Bulyan: "Flower's Bulyan selects in one pass, unlike its paper and aggregator=bulyan.",
     flower.MultiKrum: (
@@ -57,147 +59,120 @@ _CAVEATS: dict[Any, str] = {
 }
 
 
-def inherits(chosen: Chosen, kind: type) -> bool:
-    return inspect.isclass(chosen.target) and issubclass(chosen.target, kind)
-
-
-def needs(chosen: Chosen) -> tuple[int, int]:
-    return next((pair for kind, pair in _NEEDS.items() if inherits(chosen, kind)), (0, 1))
-
-
-def weighs_by_claims(chosen: Chosen) -> bool:
-    """Whether a client counts for as many examples as it reports."""
-    unweighted = (flower.FedMedian, flower.FedTrimmedAvg, flower.Krum, flower.Bulyan)
-    return not any(inherits(chosen, kind) for kind in unweighted)
-
-
-def caveats(chosen: Chosen) -> list[str]:
-    return [text for kind, text in _CAVEATS.items() if inherits(chosen, kind)]
-
-
-def build_strategy(chosen: Chosen, given: dict[str, Any], clients: int, f: int) -> flower.Strategy:
-    """Options that the user did not give are set so that it tolerates f of the clients."""
-    ours: dict[str, Any] = dict.fromkeys(("min_train_nodes", "min_available_nodes"), 1)
-    if inherits(chosen, flower.FedAvgM):
-        ours["server_momentum"] = (
-            0.5  # Flower's 0 is plain FedAvg, and 0.9 overshoots on top of the clients'
-        )
-    if chosen.name == "fedadam":
-        ours["eta"] = 0.003  # Flower's 0.1 does not learn from one step a round
-    if inherits(chosen, flower.FedTrimmedAvg):
-        ours["beta"] = (f + 0.25) / clients  # clear of int()'s rounding
-    if inherits(chosen, flower.MultiKrum) and not inherits(chosen, flower.Krum):
-        ours["num_nodes_to_select"] = clients - f
-    ours = {key: value for key, value in ours.items() if key not in given} | {
-        "num_malicious_nodes": f
-    }
-    options = chosen.options | {key: value for key, value in ours.items() if key in chosen.options}
-    try:
-        built = isinstance(chosen.target, flower.Strategy)
-        strategy = copy.deepcopy(chosen.target) if built else chosen.target(**options)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"strategy={chosen.name} cannot be built: {error}") from error
-    if not isinstance(strategy, flower.Strategy):
-        raise InputError(f"strategy={chosen.name} is not a flwr.serverapp.strategy.Strategy.")
-    return strategy
-
-
-def check_strategy(strategy: flower.Strategy, clients: int, f: int, sends_nan: bool) -> None:
-    name = type(strategy).__name__
-    if isinstance(strategy, flower.FedTrimmedAvg) and (trimmed := int(strategy.beta * clients)) < f:
-        raise NotApplicable(
-            f"strategy.beta={strategy.beta} trims int({strategy.beta} x {clients}) "
-            f"= {trimmed} from each "
-            f"end, fewer than f = {f}. Leave strategy.beta out, or set aggregator.f={trimmed}."
-        )
-    if sends_nan and isinstance(strategy, flower.FedMedian | flower.Bulyan):
-        raise NotApplicable(
-            f"Flower's {name} can pass NaN on to the model. Use "
-            "aggregator=median or bulyan instead."
-        )
-    if isinstance(strategy, flower.FedProx | flower.QFedAvg):
-        raise NotApplicable(
-            f"{name} needs its own client code, and the clients here run plain SGD. "
-            "Choose another strategy."
-        )
-    if getattr(strategy, "fraction_train", 1) != 1:
-        raise NotApplicable(
-            "Matched runs need every client in every round. Leave strategy.fraction_train at 1."
-        )
-
-
-def state_of(strategy: flower.Strategy) -> dict[str, Any]:
-    def saveable(value: Any) -> Any:
-        return (
-            {"ArrayRecord": {k: a.numpy() for k, a in value.items()}}
-            if isinstance(value, ArrayRecord)
-            else value
-        )
-
-    return {key: saveable(value) for key, value in vars(strategy).items()}
-
-
-def restore(strategy: flower.Strategy, state: dict[str, Any]) -> None:
-    for key, value in state.items():
-        if isinstance(value, dict) and "ArrayRecord" in value:
-            value = ArrayRecord({k: Array(np.array(a)) for k, a in value["ArrayRecord"].items()})
-        setattr(strategy, key, value)
-
-
-class StrategyAsRule(Aggregator):
-    """A Flower strategy behind the aggregators' interface: its precondition, and a box to query."""
+class FlowerStrategy(Aggregator):
+    """One of Flower's classes. As a rule, it gives its precondition, and can be queried."""
 
     def __init__(
-        self,
-        chosen: Chosen,
-        build: Callable[[int, int], flower.Strategy],
-        claims: tuple[list[int], int],
+        self, chosen: Chosen, given: dict[str, Any], seed: int, claims: Callable[[], np.ndarray]
     ) -> None:
-        """`claims` are the sizes that the honest clients, and each malicious one, report."""
+        """`given` are the options that the user set, and `claims` the sizes that clients report."""
         super().__init__()
-        vars(self)["needs"] = needs(chosen)
-        self._name, self._build, self._claims = f"strategy={chosen.name}", build, claims
-
-    @property
-    def oracle(self) -> bool:
-        return True  # only to attach each client's claim
+        self._chosen, self._given, self._seed, self._claims = chosen, given, seed, claims
+        self.needs = next((pair for kind, pair in _NEEDS.items() if self._is(kind)), (0, 1))
+        self.caveats = [text for kind, text in _CAVEATS.items() if self._is(kind)]
+        self.weighs_by_claims = not self._is(_UNWEIGHTED)
+        self._built: dict[tuple[int, int], flower.Strategy] = {}
 
     @property
     def name(self) -> str:
-        return self._name
+        return f"strategy={self._chosen.name}"
 
-    def aggregate(self, inbox: Inbox) -> Result:
-        return torch.cat([self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]), None
+    def play(self, memory: dict, grid: Grid, round: int, model: Tensor, f: int) -> Tensor:
+        """One round with the grid's clients. The strategy's attributes live in `memory`."""
+        prototype = self._build(len(list(grid.get_node_ids())), max(f, 0))
+        attributes = {name: _as_record(value) for name, value in memory.items()}
+        # Flower's strategies draw from the global generators, and warn when a model diverges.
+        with (
+            seeded_globals(self._seed, "strategy", round),
+            np.errstate(all="ignore"),
+            with_attributes(prototype, attributes) as strategy,
+        ):
+            model = play_round(strategy, grid, round, model)
+        memory |= {k: _as_arrays(v) for k, v in attributes.items() if k not in _SET_FOR_N_AND_F}
+        return model
+
+    def aggregate(self, inbox: Inbox) -> Output:
+        return torch.stack([self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]), None
+
+    def check(self, clients: int, f: int, sends_nan: bool) -> None:
+        strategy = self._build(clients, f)
+        name = type(strategy).__name__
+        trimmed = int(strategy.beta * clients) if isinstance(strategy, flower.FedTrimmedAvg) else f
+        if trimmed < f:
+            beta = self._given["beta"]
+            raise NotApplicable(
+                f"strategy.beta={beta} trims int({beta} x {clients}) = {trimmed} from each end, "
+                f"fewer than f = {f}. Leave strategy.beta out, or set aggregator.f={trimmed}."
+            )
+        if sends_nan and isinstance(strategy, flower.FedMedian | flower.Bulyan):
+            raise NotApplicable(
+                f"Flower's {name} can pass NaN on to the model. "
+                "Use aggregator=median or bulyan instead."
+            )
+        if isinstance(strategy, flower.FedProx | flower.QFedAvg):
+            raise NotApplicable(
+                f"{name} needs its own client code, and the clients here run plain SGD. "
+                "Choose another strategy."
+            )
+        if getattr(strategy, "fraction_train", 1) != 1:
+            raise NotApplicable(
+                "Matched runs need every client in every round. Leave strategy.fraction_train at 1."
+            )
 
     def _aggregate_one(self, inbox: Inbox, row: int) -> Tensor:
-        assert inbox.byzantine is not None
-        strategy = self._build(inbox.n, inbox.f)
-        keeps_state = not self.needs[0]
-        if keeps_state:
-            restore(strategy, copy.deepcopy(self.state.get(0, {})))
-        honest, app = iter(self._claims[0]), ClientApp()
-        claims = [
-            self._claims[1] if byzantine else next(honest) for byzantine in inbox.byzantine[row]
-        ]
+        """With clients that reply with the inbox's inputs."""
+        claims = self._claims()[inbox.senders[row]]
 
-        @app.train()
-        def reply(message: Message, context: Any) -> Message:
-            node = context.node_config["partition-id"]
-            arrays = to_record(inbox.pool.vectors[inbox.index[row, node]])
-            return Message(
-                RecordDict(
-                    {"arrays": arrays, "metrics": MetricRecord({"num-examples": claims[node]})}
-                ),
-                reply_to=message,
-            )
+        def reply(column: int, _: RecordDict) -> RecordDict:
+            arrays = to_record(inbox.pool.vectors[inbox.index[row, column]])
+            metrics = MetricRecord({"num-examples": int(claims[column])})
+            return RecordDict({"arrays": arrays, "metrics": metrics})
 
-        grid = LocalGrid(app, inbox.n)
-        with seeded_globals(inbox.seed, "strategy", inbox.round), np.errstate(all="ignore"):
-            sent = strategy.configure_train(
-                inbox.round + 1, to_record(inbox.start[row]), ConfigRecord(), grid
-            )
-            replies = sorted(grid.send_and_receive(sent), key=lambda it: it.metadata.src_node_id)
-            arrays, _ = strategy.aggregate_train(inbox.round + 1, replies)
-        if keeps_state and not inbox.probing:
-            self.state[0] = state_of(strategy)
-        return to_rows([arrays], inbox.index.device) if arrays else inbox.start[row, None]
+        grid, memory = LocalGrid(client_app(reply), inbox.n), inbox.memory.of(inbox.ids[row])
+        return self.play(memory, grid, inbox.round, inbox.start[row], inbox.f)
+
+    def _build(self, clients: int, f: int) -> flower.Strategy:
+        if (clients, f) not in self._built:
+            target = self._chosen.target
+            try:
+                strategy = (
+                    target
+                    if isinstance(target, flower.Strategy)
+                    else target(**self._options(clients, f))
+                )
+            except (TypeError, ValueError) as error:
+                raise InputError(f"{self.name} cannot be built: {error}") from error
+            if not isinstance(strategy, flower.Strategy):
+                raise InputError(f"{self.name} is not a flwr.serverapp.strategy.Strategy.")
+            self._built[clients, f] = strategy
+        return self._built[clients, f]
+
+    def _options(self, clients: int, f: int) -> dict[str, Any]:
+        """Those that the user did not give are set so that it tolerates f of the clients."""
+        ours: dict[str, Any] = {"min_train_nodes": 1, "min_available_nodes": 1}
+        if self._is(flower.FedAvgM):  # Flower's 0 is plain FedAvg, and 0.9 overshoots
+            ours["server_momentum"] = 0.5
+        if self._chosen.target is flower.FedAdam:  # Flower's 0.1 does not learn from one step
+            ours["eta"] = 0.003
+        if self._is(flower.FedTrimmedAvg):
+            ours["beta"] = (f + 0.25) / clients  # clear of int()'s rounding
+        if self._is(flower.MultiKrum) and not self._is(flower.Krum):
+            ours["num_nodes_to_select"] = clients - f
+        ours |= self._given | {"num_malicious_nodes": f}
+        return {key: ours.get(key, value) for key, value in self._chosen.options.items()}
+
+    def _is(self, kind: Any) -> bool:
+        return inspect.isclass(self._chosen.target) and issubclass(self._chosen.target, kind)
+
+
+def _as_arrays(value: Any) -> Any:
+    """So that a checkpoint can hold it."""
+    if isinstance(value, ArrayRecord):
+        return {"ArrayRecord": {key: array.numpy() for key, array in value.items()}}
+    return value
+
+
+def _as_record(value: Any) -> Any:
+    if isinstance(value, dict) and "ArrayRecord" in value:
+        return ArrayRecord({key: Array(array) for key, array in value["ArrayRecord"].items()})
+    return value

@@ -2,21 +2,32 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+from torch import Tensor
 
+from common.attacks.adversary import Adversary
 from common.compute.process import attribute_set
 from common.errors import InputError
-from common.network.roster import Roster
+from common.network.wiring import Wiring
+from fl.records import to_record, to_rows
+
+Ask = Callable[[list[Message]], list[Message]]
+"""Sends messages to clients, and gives their replies in the same order."""
 
 _RUN_ID = 1
-_POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a second while it waits
+_RUN = Run.create_empty(_RUN_ID)
+_POLLS_BEFORE_GIVING_UP = (
+    4  # a round takes three, and then Flower looks once a second while it waits
+)
 
 
 @contextlib.contextmanager
@@ -32,7 +43,7 @@ class SynchronousGrid(Grid):
     """Builds the rest of Flower's Grid from `send_and_receive`."""
 
     def __init__(self) -> None:
-        self._run = Run.create_empty(_RUN_ID)
+        self._run = _RUN
         self._replies: dict[str, Message] = {}
 
     def set_run(self, run: Run) -> None:
@@ -67,97 +78,87 @@ class LocalGrid(SynchronousGrid):
     def __init__(self, app: ClientApp, nodes: int) -> None:
         super().__init__()
         # Flower's own runtimes set these private ids, without which no Message can be made.
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
-            1,
-            _RUN_ID,
-            SUPERLINK_NODE_ID,
-        )
-        self._app = app
-        self._contexts = {
-            address: Context(_RUN_ID, address, {"partition-id": node}, RecordDict(), {})
-            for node, address in enumerate(
-                range(SUPERLINK_NODE_ID + 1, SUPERLINK_NODE_ID + 1 + nodes)
-            )
-        }
+        TaskIdentity.task_id, TaskIdentity.run_id = 1, _RUN_ID
+        TaskIdentity.node_id = SUPERLINK_NODE_ID
+        self._app, self._nodes = app, nodes
+        self._contexts: dict[int, Context] = {}
 
     def get_node_ids(self) -> Iterable[int]:
-        return list(self._contexts)
+        return [address_of(node) for node in range(self._nodes)]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return [
-            self._app(message, self._contexts[message.metadata.dst_node_id]) for message in messages
-        ]
+    ) -> list[Message]:
+        return [self._app(it, self._context(it.metadata.dst_node_id)) for it in messages]
+
+    def _context(self, address: int) -> Context:
+        if address not in self._contexts:
+            config: Any = {"partition-id": node_at(address)}
+            self._contexts[address] = Context(_RUN_ID, address, config, RecordDict(), {})
+        return self._contexts[address]
 
 
 class AdversarialGrid(SynchronousGrid):
-    """Asks the honest clients first, then shows the malicious ones what they may see."""
+    """For one round: asks the honest clients, then shows the malicious ones what they may see."""
 
-    def __init__(self, inner: Grid, roster: Roster, *, attacked: bool, omniscient: bool) -> None:
+    def __init__(self, ask: Ask, wiring: Wiring, adversary: Adversary | None = None) -> None:
         super().__init__()
-        self._inner, self._roster, self._omniscient = inner, roster, omniscient
-        self._malicious = roster.byzantine if attacked else ()
-        self._present: Sequence[int] = ()
-        self._polls = 0
-        replies = self._ask(
-            [Message(RecordDict(), address, "query.identity") for address in inner.get_node_ids()]
-        )
-        self.node_at = {
-            r.metadata.src_node_id: int(str(r.content["identity"]["node"])) for r in replies
-        }
-        self._address = {node: address for address, node in self.node_at.items()}
-
-    def open_round(self, present: Iterable[int]) -> None:
-        self._present, self._polls = sorted(present), 0
+        self._ask, self._wiring, self._adversary, self._polls = ask, wiring, adversary, 0
 
     def get_node_ids(self) -> Iterable[int]:
         self._polls += 1
         if self._polls > _POLLS_BEFORE_GIVING_UP:
             raise InputError(
-                f"The strategy waits for more than the {len(self._present)} clients that exist. "
-                "Lower its min_train_nodes and min_available_nodes, or raise nodes."
+                f"The strategy waits for more than the {len(self._wiring.senders)} clients that "
+                "exist. Lower its min_train_nodes and min_available_nodes, or raise nodes."
             )
-        return [self._address[node] for node in self._present]
+        return address_of(self._wiring.senders).tolist()
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        sent = {self.node_at[message.metadata.dst_node_id]: message for message in messages}
-        honest = [sent[node] for node in self._roster.honest]
-        replies = self._ask(honest)
-        shown = RecordDict(
-            dict(honest[0].content)
-        )  # a copy: a round's messages share their content
-        if self._malicious and self._omniscient:
-            shown.update(
-                {f"update {rank}": reply.content["arrays"] for rank, reply in enumerate(replies)}
+        roster, sent = self._wiring.roster, {node_at(m.metadata.dst_node_id): m for m in messages}
+        if len(sent) != len(self._wiring.senders):
+            raise InputError(
+                "Matched runs need every client in every round, but the strategy samples them."
             )
-        # They watch from the first round, also while the server does not yet hear them.
-        forged = self._ask(
-            [Message(shown, self._address[node], "train") for node in self._malicious]
-        )
-        return self._in_node_order(
-            r for r in replies + forged if self.node_at[r.metadata.src_node_id] in sent
-        )
+        replies = dict(zip(roster.honest, self._ask([sent[n] for n in roster.honest]), strict=True))
+        if self._adversary:  # it watches from the first round, also while it is not yet heard
+            shown = RecordDict(dict(sent[roster.honest[0]].content))  # messages share their content
+            for rank, reply in enumerate(replies.values() if self._adversary.omniscient else ()):
+                shown[f"update {rank}"] = reply.content["arrays"]
+            forged = self._ask([Message(shown, address_of(n), "train") for n in roster.byzantine])
+            replies |= dict(zip(roster.byzantine, forged, strict=True))
+        return [replies[node] for node in sorted(sent)]
 
-    def query_all(
-        self, action: str, contents: Sequence[ConfigRecord] | None = None
-    ) -> list[ConfigRecord]:
-        """One `query` to each node, in node order."""
-        records = contents or [ConfigRecord() for _ in self._address]
-        messages = [
-            Message(RecordDict({action: record}), self._address[node], f"query.{action}")
-            for node, record in enumerate(records)
-        ]
-        return [reply.content.config_records[action] for reply in self._ask(messages)]
 
-    def _ask(self, messages: list[Message]) -> list[Message]:
-        replies = list(self._inner.send_and_receive(messages)) if messages else []
-        for reply in replies:
-            if reply.has_error():  # Flower would log it and carry on without that client
-                raise RuntimeError(f"A client failed: {reply.error.reason}")
-        return self._in_node_order(replies) if hasattr(self, "node_at") else replies
+def play_round(strategy: Strategy, grid: Grid, round: int, model: Tensor) -> Tensor:
+    """The next global model."""
+    downlink = strategy.configure_train(
+        round + 1, to_record(model), ConfigRecord({"round": round}), grid
+    )
+    uplink = sorted(grid.send_and_receive(downlink), key=lambda reply: reply.metadata.src_node_id)
+    arrays, _ = strategy.aggregate_train(round + 1, uplink)
+    if not arrays:
+        raise RuntimeError(f"{type(strategy).__name__} returned no model in round {round + 1}.")
+    return to_rows([arrays], model.device)[0]
 
-    def _in_node_order(self, replies: Iterable[Message]) -> list[Message]:
-        return sorted(replies, key=lambda reply: self.node_at[reply.metadata.src_node_id])
+
+def client_app(reply: Callable[[int, RecordDict], RecordDict]) -> ClientApp:
+    """One app for all nodes, as Flower's runtimes expect."""
+    app = ClientApp()
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        node = int(context.node_config["partition-id"])
+        return Message(reply(node, message.content), reply_to=message)
+
+    return app
+
+
+def address_of(node: Any) -> Any:
+    return node + SUPERLINK_NODE_ID + 1
+
+
+def node_at(address: int) -> int:
+    return address - SUPERLINK_NODE_ID - 1

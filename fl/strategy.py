@@ -18,6 +18,7 @@ from torch import Tensor
 from common.aggregators import Aggregator, Median, PluginAggregator, PreAggregator
 from common.aggregators.defence import Defence
 from common.aggregators.inbox import NO_SENDERS, Inbox
+from common.network.node_memory import NodeMemory
 from common.streams import stream
 from fl.client_metrics import ClientMetrics
 from fl.global_model import Arrays, GlobalModel, record_of
@@ -64,7 +65,7 @@ class RobustStrategy(FedAvg):
         self._global = GlobalModel(ArrayRecord())
         self._rounds: Any = math.inf
         self._timeout: float | None = _FLOWER_TIMEOUT
-        self._has_waited = False
+        self._has_waited, self._memory = False, NodeMemory()
 
         self._minimum = _fewest_inputs(self._defence, self._f)
         if rule.reads_senders and self._defence.merges(_MOST_CLIENTS):
@@ -147,16 +148,14 @@ class RobustStrategy(FedAvg):
         contents = list(self._contents(replies).values())
         return self._metrics(server_round, contents, self.evaluate_metrics_aggr_fn)
 
-    def sender_of(self, reply: Message) -> int:
-        return reply.metadata.src_node_id
-
     def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
         """The next global model, from the last one, `[1, d]`, and the senders' `[n, d]`."""
         inbox = Inbox.single(
             updates,
             start[0],
             start[0],
-            sender_ids=[senders],
+            senders=senders,
+            memory=self._memory,
             f=self._f,
             seed=self._seed,
             round=round,
@@ -209,7 +208,7 @@ class RobustStrategy(FedAvg):
         contents: dict[int, RecordDict] = {}
         for reply in replies:
             if reply.has_content():
-                contents.setdefault(self.sender_of(reply), reply.content)
+                contents.setdefault(reply.metadata.src_node_id, reply.content)
             elif reply.has_error():
                 _log.warning(
                     "Error reply from node %d: %.500r",
@@ -279,7 +278,7 @@ class RobustStrategy(FedAvg):
 
 def _agreed_f(defence: Defence, f: int | None) -> int:
     given = {f, *(stage.f for stage in defence.stages)} - {None}
-    if not given and not any(stage.uses_f for stage in defence.stages):
+    if not given and not defence.uses_f:
         return 0
     agreed = given.pop() if len(given) == 1 else None
     if not isinstance(agreed, numbers.Integral) or int(agreed) < 0:

@@ -10,12 +10,12 @@ from sklearn.datasets import load_digits
 
 from common.compute import hardware
 from common.config import Config
-from common.run.plan import Plan
-from dl import Gossip
-from fl import Federation
+from common.run import loop
+from dl import GossipPlan
+from fl import FederatedPlan
 
 ROOT = Path(__file__).parent.parent
-KINDS = {"fl": Federation, "dl": Gossip}
+KINDS = {"fl": FederatedPlan, "dl": GossipPlan}
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +32,39 @@ def digits(tmp_path_factory):
     return path
 
 
+class Run:
+    """A simulation and its state, to play by hand. Nothing is stored."""
+
+    def __init__(self, plan):
+        self.plan, self.roster, self.simulation = plan, plan.roster, plan.simulation()
+        self.task, self.defence = self.simulation.task, self.simulation.defence
+        self.attacked = self.simulation.schedule.full.wiring
+        self.control = self.simulation.schedule.honest.wiring
+        self.state = self.simulation.initial_state()
+
+    @property
+    def models(self):
+        return self.state.models
+
+    def play(self, rounds=1):
+        def play_on(simulation):
+            for _ in range(rounds):
+                self.state = simulation.play(self.state, recycle=True)
+
+        with hardware.computing_on(self.plan.device):
+            self.simulation.run(play_on)
+
+    def forge(self, round, starts, updates):
+        """The adversary's message to each receiver, by its rank, or 0 for the server."""
+        adversary, wiring = self.simulation.adversary, self.simulation.schedule[round].wiring
+        return {
+            int(self.roster.rows[receiver]): message
+            for links, vectors in adversary.forge(self.state.adversary, round, starts, updates)
+            for row, message in zip(links, vectors.expand(len(links), -1), strict=True)
+            for receiver in wiring.receivers[row]
+        }
+
+
 @dataclass
 class Tiny:
     """Runs on the digits. Keys are dotted with a double underscore."""
@@ -43,18 +76,18 @@ class Tiny:
         return Config.parse(self.base).replace(changes)
 
     def plan(self, setting, **settings):
-        return Plan(KINDS[setting], self.config(**settings))
+        return KINDS[setting](self.config(**settings))
 
     def run(self, setting, **settings):
-        return KINDS[setting].run(self.config(**settings))
+        return loop.runner_of(KINDS[setting])(self.config(**settings))
+
+    def started(self, setting, **settings):
+        return Run(self.plan(setting, **settings))
 
     def played(self, setting, **settings):
-        """The simulation after all its rounds, with nothing stored."""
-        simulation = self.plan(setting, **settings).simulation()
-        rounds = range(simulation.config.rounds)
-        with hardware.computing_on(simulation.plan.device):
-            simulation.host(lambda: [simulation.play(round) for round in rounds])
-        return simulation
+        run = self.started(setting, **settings)
+        run.play(run.plan.config.rounds)
+        return run
 
     def models(self, setting, **settings):
         return self.played(setting, **settings).models

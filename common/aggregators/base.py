@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from functools import cached_property
+from typing import Literal
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -11,28 +12,31 @@ from torch import Tensor
 
 from common.aggregators.inbox import Inbox
 from common.config import Natural
-from common.plugins.calling import Declaring
+from common.network.node_memory import NodeMemory
+from common.plugins.calling import reset_declarations
 
-Result = tuple[Tensor, Tensor | None]
+Output = tuple[Tensor, Tensor | None]
 """[r, d] models, and the [r, n] weight of each input in them, where the rule has one."""
-Geometry = Literal["distances", "coordinates", "vectors"]
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
-class Stage(Declaring, defaults={"personal": True, "sees": "vectors", "stateful": True}):
+class Stage:
     f: Natural | Literal["oracle"] | None = None
     """How many inputs may be Byzantine."""
 
-    needs: ClassVar[tuple[int, int]] = (0, 1)
+    needs = (0, 1)
     """(a, b): the rule needs n >= a * f + b inputs."""
-    personal: ClassVar[bool]
+    personal = True
     """False if it uses only the inputs, so that receivers with equal inputs can share a result."""
-    sees: ClassVar[Geometry]
-    """What its result depends on, and so which smaller space an adversary can search in."""
-    stateful: ClassVar[bool]
+    sees = "vectors"
+    """Or only "distances" or "coordinates": the smaller space that an adversary can search in."""
+    stateful = True
     """False if it carries nothing from one call to the next."""
-    pairwise: ClassVar[bool] = False
+    pairwise = False
     """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
+
+    def __init_subclass__(cls) -> None:
+        reset_declarations(cls, Stage, "personal", "sees", "stateful")
 
     @property
     def name(self) -> str:
@@ -70,15 +74,11 @@ class Stage(Declaring, defaults={"personal": True, "sees": "vectors", "stateful"
 class Aggregator(Stage):
     """Subclasses define `weigh`, or `aggregate` if their result is not a weighted mean."""
 
-    reads_data: ClassVar[bool] = False
-    reads_senders: ClassVar[bool] = False
-    batches_queries: ClassVar[bool] = True
+    reads_data = False
+    reads_senders = False
+    trains_root = False
+    batches_queries = True
     """An adversary's query may present many candidates at once, each as a receiver."""
-    trains_root: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        self.state: dict[int, Any] = {}
-        """What it carries between rounds, by receiver."""
 
     def __call__(
         self,
@@ -95,17 +95,22 @@ class Aggregator(Stage):
         gossip. `start` is the model before training; without it the rows are taken to be steps.
         `losses` maps `[k, d]` models to their `[k]` losses, for the rules that need them.
         """
-        inbox = self._single(updates, own, start, weights)
+        inbox = dataclasses.replace(self._single(updates, own, start, weights), memory=self._memory)
         if losses is not None:
             inbox = dataclasses.replace(inbox, losses=lambda _, models: losses(models[0])[None])
         return self.aggregate(inbox)[0][0]
+
+    @cached_property
+    def _memory(self) -> NodeMemory:
+        """For calls on a plain tensor. In a run, the memory is part of the run's state."""
+        return NodeMemory()
 
     @property
     def oracle(self) -> bool:
         """Whether it must be told which inputs are Byzantine."""
         return False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         weights = normalised(self.weigh(inbox))
         return inbox.combine(weights), weights
 
@@ -114,8 +119,12 @@ class Aggregator(Stage):
         raise NotImplementedError
 
     def recall(self, inbox: Inbox) -> Tensor | None:
-        """[r, d] the vector in its state, if any, so that a query can translate it."""
+        """[r, d] the steps in its memory, if any, so that a query can translate them."""
         return None
+
+    def for_queries(self) -> "Aggregator":
+        """A query only ranks candidates, so a rougher version may serve."""
+        return self
 
 
 @dataclass(kw_only=True)
@@ -126,7 +135,7 @@ class Mean(Aggregator):
     sees = "distances"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         return inbox.combine(inbox.weights), inbox.weights
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from common.aggregators.base import Aggregator
 from common.aggregators.plugin import PluginAggregator
 from common.errors import InputError
-from common.plugins.calling import PerReceiver
+from common.plugins.calling import PerReceiver, parameters_of
 
 
 def check_aggregator(rule: Any, *, n: int = 9, f: int = 1, d: int = 50) -> None:
@@ -22,7 +22,7 @@ def check_aggregator(rule: Any, *, n: int = 9, f: int = 1, d: int = 50) -> None:
     and for a gossip node. Pass f=0 for a rule that is not meant to be robust.
     """
     if inspect.isclass(rule):
-        rule = rule(**({"f": f} if "f" in inspect.signature(rule).parameters else {}))
+        rule = rule(**({"f": f} if "f" in parameters_of(rule) else {}))
     generator = torch.Generator().manual_seed(0)
     start = torch.randn(d, generator=generator)
     updates = start + 0.1 * torch.randn(n, d, generator=generator)

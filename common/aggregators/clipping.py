@@ -7,7 +7,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Result, clip_factors, normalised, smallest
+from common.aggregators.base import Aggregator, Output, clip_factors, normalised, smallest
 from common.aggregators.inbox import Inbox
 from common.config import Count, Fraction, NonNegative, Positive
 
@@ -34,7 +34,7 @@ class SCClip(Aggregator):
         short = self.uses_f and n <= f
         return f"SCClip with tau=adaptive needs at least f + 1 = {f + 1}" if short else None
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         weights = inbox.weights * clip_factors(inbox.radii, self.radius(inbox))
         return inbox.shift(weights), weights
 
@@ -65,7 +65,7 @@ class CSPlus(Aggregator):
     sees = "distances"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         enough_beyond = _weight_beyond(inbox) >= 2 * _suspect_weight(inbox) * (1 - _ROUNDING)
         radius = inbox.radii.where(enough_beyond, 0).amax(1, keepdim=True)
         weights = inbox.weights * clip_factors(inbox.radii, radius)
@@ -83,7 +83,7 @@ class GTS(Aggregator):
     sees = "distances"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         cut = _suspect_weight(inbox)
         left = _weight_beyond(inbox) + inbox.weights - cut
         # A remainder of rounding size would let a NaN or a huge input through.
@@ -101,23 +101,20 @@ class CenteredClipping(Aggregator):
     iterations: Count = 1
     sees = "distances"
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         centre = inbox.start + self.recall(inbox)
         total = torch.zeros_like(inbox.weights)
         for _ in range(self.iterations):
             weights = inbox.weights * clip_factors(inbox.distances_to(centre), self.tau)
             centre = inbox.shift(weights, centre)
             total = weights + (1 - weights.sum(1, keepdim=True)) * total
-        if not inbox.probing:
-            self.state.update(zip(inbox.ids, centre - inbox.start, strict=True))
+        inbox.memory.remember("step", inbox.ids, centre - inbox.start)
         return centre, total
 
     def recall(self, inbox: Inbox) -> Tensor:
-        if inbox.memory is not None:
-            return inbox.memory
-        if all(receiver in self.state for receiver in inbox.ids):
-            return torch.stack([self.state[receiver] for receiver in inbox.ids])
-        return torch.zeros_like(inbox.start)
+        if inbox.last_steps is not None:
+            return inbox.last_steps
+        return inbox.memory.recall("step", inbox.ids, torch.zeros_like(inbox.start[:1]))
 
 
 @dataclass(kw_only=True)
@@ -130,13 +127,13 @@ class Balance(Aggregator):
     sees = "distances"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         scale = self.gamma * math.exp(-self.kappa * inbox.round / inbox.rounds)
         near = inbox.radii <= scale * torch.linalg.vector_norm(inbox.own, dim=1, keepdim=True)
         return blend_with_own(inbox, near & ~inbox.is_own, self.alpha)
 
 
-def blend_with_own(inbox: Inbox, accepted: Tensor, alpha: float) -> Result:
+def blend_with_own(inbox: Inbox, accepted: Tensor, alpha: float) -> Output:
     """alpha own + (1 - alpha) the mean of the accepted. A server has no update to blend in."""
     weights = normalised(accepted) * (1 if inbox.own_column is None else 1 - alpha)
     return inbox.shift(weights), weights

@@ -8,7 +8,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Result
+from common.aggregators.base import Aggregator, Output
 from common.aggregators.inbox import Inbox
 from common.compute.kernels import average, ranked
 
@@ -21,7 +21,7 @@ class Median(Aggregator):
     sees = "coordinates"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         return _trimmed_mean(inbox, (inbox.n - 1) // 2), None
 
 
@@ -34,7 +34,7 @@ class TrimmedMean(Aggregator):
     sees = "coordinates"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         return _trimmed_mean(inbox, inbox.f), None
 
 
@@ -46,7 +46,7 @@ class Bridge(Aggregator):
     sees = "coordinates"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         if inbox.own_column is None:
             return _trimmed_mean(inbox, inbox.f), None
         own_first = (~inbox.is_own).byte().argsort(dim=1, stable=True)
@@ -67,7 +67,7 @@ class Meamed(Aggregator):
     sees = "coordinates"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         return mean_around_median(inbox, inbox.n - inbox.f), None
 
 

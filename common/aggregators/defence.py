@@ -2,44 +2,113 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Mean
-from common.aggregators.inbox import NO_SENDERS, Inbox, Pool
+from common.aggregators.base import Aggregator, Mean, Stage
+from common.aggregators.geometry import Pool
+from common.aggregators.inbox import NO_SENDERS, Inbox
 from common.aggregators.pre import PreAggregator
-from common.errors import NotApplicable
+from common.errors import NotApplicable, listing
 from common.learning.task import OwnData
+from common.network.messages import Messages
+from common.network.node_memory import NodeMemory
 from common.network.wiring import MOST_PAIRS, Group, Wiring
 
 _PREMIXED_FLOATS = 2**26  # pre-aggregators copy every input, so they take this many at a time
 NO_RULE = -1
 
 
+class Aggregate(NamedTuple):
+    models: Tensor
+    accepted: Tensor | None
+    """The weight that each receiver gave to Byzantine inputs, where the rule has weights."""
+
+
+@dataclass(frozen=True)
 class Defence:
-    def __init__(
-        self,
-        rule: Aggregator,
-        pre: Sequence[PreAggregator] = (),
-        *,
-        f: int | Literal["oracle"] = 0,
-        seed: int = 0,
-        rounds: int = 1,
-        data: OwnData | None = None,
-    ) -> None:
-        self.rule, self.pre, self._f, self._data = rule, tuple(pre), f, data
-        self._seed, self._rounds = seed, rounds
-        self.state: dict[str, Any] = {"rule": rule.state, "root": {}}
-        self.stages: list[Aggregator | PreAggregator] = [*pre, rule]
-        self.personal = any(stage.personal for stage in self.stages)
-        self.stateful = rule.stateful or rule.trains_root
-        self._root_update: tuple[int, Tensor] | None = None
+    """It holds no state. What it carries between rounds is in the `memory` that it is given."""
+
+    rule: Aggregator
+    pre: Sequence[PreAggregator] = ()
+    f: int | Literal["oracle"] = 0
+    seed: int = 0
+    rounds: int = 1
+    data: OwnData | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.pre, self.rule]
+
+    @property
+    def personal(self) -> bool:
+        return any(stage.personal for stage in self.stages)
+
+    @property
+    def uses_f(self) -> bool:
+        return any(stage.uses_f for stage in self.stages)
+
+    def aggregate(self, memory: dict, messages: Messages, starts: Tensor, round: int) -> Aggregate:
+        """Every receiver's new model, by its row in `starts`."""
+        pool, groups = Pool(messages.vectors), messages.wiring.groups
+        results = []
+        for group in groups:
+            rows = messages.rows[group.links]
+            one_for_all = not self.personal and group.hear_the_same and (rows == rows[0]).all()
+            acting = group.first if one_for_all else group
+            inbox = self.inbox(memory, acting, messages, pool, starts, round)
+            models, accepted = self.apply(inbox, acting.byzantine)
+            count = len(group.ids)
+            accepted = None if accepted is None else accepted.expand(count)
+            results.append(Aggregate(models.expand(count, -1), accepted))
+        if len(groups) == 1:
+            return results[0]
+        models, accepted = starts.new_empty(starts.shape), _accepted(results)
+        for group, result in zip(groups, results, strict=True):
+            models.index_copy_(0, group.rows, result.models)
+        order = torch.cat([group.rows for group in groups]).argsort()
+        return Aggregate(models, None if accepted is None else accepted[order])
+
+    def inbox(
+        self, memory: dict, group: Group, messages: Messages, pool: Pool, starts: Tensor, round: int
+    ) -> Inbox:
+        """Who is Byzantine is left out."""
+        known: dict[str, Any] = {"seed": self.seed, "round": round, "rounds": self.rounds}
+        known |= {"f": self.tolerance(group), "memory": NodeMemory(memory)}
+        if self.data:
+            known["losses"] = functools.partial(self.data.losses, round)
+            known["learning_rate"] = self.data.trainer.learning_rate(round)
+            if self.rule.trains_root and group.own_column is None:
+                root = memory.setdefault("root", {})
+                known["root_update"] = self.data.root_update(root, round, starts)
+        return Inbox.of(group, messages, pool, starts, **known)
+
+    def apply(self, inbox: Inbox, byzantine: Tensor) -> Aggregate:
+        """`byzantine` marks the [r, n] Byzantine inputs."""
+        if len(inbox.ids) > 1 and self._is_too_large(inbox):
+            halves = slice(len(inbox.ids) // 2), slice(len(inbox.ids) // 2, None)
+            results = [self.apply(inbox.select(half), byzantine[half]) for half in halves]
+            return Aggregate(torch.cat([models for models, _ in results]), _accepted(results))
+        rule, pre = (Mean(), ()) if inbox.f == NO_RULE else (self.rule, self.pre)
+        for stage in pre:
+            remix = stage.remix(inbox)
+            inbox, byzantine = remix.inbox_from(inbox), remix.share_of(byzantine)
+        if rule.oracle:
+            inbox = dataclasses.replace(inbox, byzantine=byzantine)
+        models, weights = rule.aggregate(inbox)
+        return Aggregate(models, None if weights is None else (weights * byzantine).sum(1))
 
     def wanted_f(self, group: Group) -> int:
-        return group.byzantine_count if self._f == "oracle" else self._f
+        return group.byzantine_count if self.f == "oracle" else self.f
+
+    def tolerance(self, group: Group) -> int:
+        """The f in use: less than wanted in a control that is short of inputs, or even NO_RULE."""
+        allowed = range(self.wanted_f(group), NO_RULE, -1)
+        return next((f for f in allowed if not self.shortfall(group.n, f)), NO_RULE)
 
     def shortfall(self, n: int, f: int) -> str | None:
         """Why n inputs are too few for f Byzantine ones, if they are."""
@@ -49,8 +118,9 @@ class Defence:
                 return lack + after
             if stage.outputs(n) != n:
                 n = stage.outputs(n)
-                after = f", and {type(stage).__name__} leaves {n}"
-        return lack + after if (lack := self.rule.shortfall(n, f)) else None
+                after = f", and {stage.name} leaves {n}"
+        lack = self.rule.shortfall(n, f)
+        return lack and lack + after
 
     def merges(self, n: int) -> bool:
         """Whether a pre-aggregator leaves inputs that are no longer one sender's each."""
@@ -58,111 +128,22 @@ class Defence:
 
     def require_inputs(self, wiring: Wiring) -> None:
         for group in wiring.groups:
-            n = len(group.senders[0])
-            if self.rule.reads_senders and self.merges(n):
+            if self.rule.reads_senders and self.merges(group.n):
                 raise NotApplicable(NO_SENDERS)
-            if lack := self.shortfall(n, self.wanted_f(group)):
-                heard = ", ".join(
-                    wiring.roster.names[i] for i in sorted(wiring.inputs[group.ids[0]])[:12]
-                )
+            if lack := self.shortfall(group.n, self.wanted_f(group)):
+                heard = listing(wiring.roster.names[node] for node in group.senders[0])
                 raise NotApplicable(
-                    f"Rule not applicable: {wiring.name_of(group.ids[0])} has {n} inputs "
-                    f"({heard}{', ...' if n > 12 else ''}), but {lack}. "
+                    f"Rule not applicable: {wiring.roster.describe(group.ids[0])} has {group.n} "
+                    f"inputs ({heard}), but {lack}. "
                     "Lower aggregator.f, change the nodes or links, or choose another rule."
                 )
 
-    def tolerance(self, group: Group) -> int:
-        """The f in use: less than wanted in a control that is short of inputs, or even NO_RULE."""
-        allowed = range(self.wanted_f(group), NO_RULE, -1)
-        return next((f for f in allowed if not self.shortfall(len(group.senders[0]), f)), NO_RULE)
-
-    def inbox(
-        self, group: Group, pool: Pool, starts: Tensor, round: int, index: Tensor | None = None
-    ) -> Inbox:
-        """All that the rule may know. Who is Byzantine is left out unless it is an oracle."""
-        root_update = None
-        if self._data and group.server and self.rule.trains_root:
-            if self._root_update is None or self._root_update[0] != round:
-                self._root_update = round, self._data.root_update(round, starts, self.state["root"])
-            root_update = self._root_update[1]
-        return group.inbox(
-            pool,
-            starts,
-            index,
-            f=self.tolerance(group),
-            seed=self._seed,
-            round=round,
-            rounds=self._rounds,
-            root_update=root_update,
-            losses=self._data and functools.partial(self._data.losses, round),
-            learning_rate=self._data and self._data.learning_rate(round),
-        )
-
-    def apply(self, inbox: Inbox, byzantine: Tensor) -> tuple[Tensor, Tensor | None]:
-        """[r, d] models, and [r] the Byzantine weight accepted, where the rule has weights."""
-        count = len(inbox.index)
-        if count > 1 and self._too_large(inbox):
-            halves = slice(count // 2), slice(count // 2, None)
-            return _joined([self.apply(inbox.select(half), byzantine[half]) for half in halves])
-        rule, pre = (Mean(), ()) if inbox.f == NO_RULE else (self.rule, self.pre)
-        for stage in pre:
-            remix = stage.remix(inbox)
-            inbox, byzantine = remix.inbox_from(inbox), remix.share_of(byzantine)
-        if rule.oracle:
-            inbox = dataclasses.replace(inbox, byzantine=byzantine)
-        models, weights = rule.aggregate(inbox)
-        return models, None if weights is None else (weights * byzantine).sum(1)
-
-    def _too_large(self, inbox: Inbox) -> bool:
+    def _is_too_large(self, inbox: Inbox) -> bool:
         inputs, pairwise = inbox.index.numel(), any(stage.pairwise for stage in self.stages)
         premixed = inputs * inbox.pool.vectors.shape[1] if self.pre else 0
         return premixed > _PREMIXED_FLOATS or (pairwise and inputs * inbox.n > MOST_PAIRS)
 
-    def exchange(
-        self,
-        wiring: Wiring,
-        buffer: Tensor,
-        starts: Tensor,
-        forged: Mapping[Group, Tensor],
-        round: int,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Every receiver's new model. `buffer` holds the honest updates, then room for `forged`."""
-        used = len(wiring.roster.honest)
-        places: dict[int, int] = {}
-        for messages in forged.values():
-            if id(messages) not in places:
-                places[id(messages)] = used
-                buffer[used : used + len(messages)] = messages  # free if they are there already
-                used += len(messages)
-        pool = Pool(buffer[:used])
 
-        results = []
-        for group in wiring.groups:
-            shared = group not in forged or len(forged[group]) == 1
-            acting = group.first if group.alike and shared and not self.personal else group
-            index = (
-                acting.index_with(places[id(forged[group])], shared) if group in forged else None
-            )
-            models, accepted = self.apply(
-                self.inbox(acting, pool, starts, round, index), acting.byzantine
-            )
-            count = len(group.ids)
-            results.append(
-                (models.expand(count, -1), None if accepted is None else accepted.expand(count))
-            )
-        if len(results) == 1:
-            return results[0]
-        models = buffer.new_empty(len(wiring.inputs), buffer.shape[1])
-        for group, (part, _) in zip(wiring.groups, results, strict=True):
-            models.index_copy_(0, group.rows, part)
-        accepted = _accepted(results)
-        return models, None if accepted is None else accepted[wiring.order]
-
-
-def _joined(results: list[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
-    return torch.cat([models for models, _ in results]), _accepted(results)
-
-
-def _accepted(results: list[tuple[Tensor, Tensor | None]]) -> Tensor | None:
+def _accepted(results: list[Aggregate]) -> Tensor | None:
     parts = [accepted for _, accepted in results if accepted is not None]
     return torch.cat(parts) if len(parts) == len(results) else None

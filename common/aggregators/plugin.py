@@ -1,16 +1,15 @@
 """The user's rules: one written for one receiver, run for all of them, or a subclass."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from common.aggregators.base import Aggregator, Result
+from common.aggregators.base import Aggregator, Output
 from common.aggregators.inbox import Inbox
 from common.errors import InputError
-from common.plugins.calling import PerReceiver, checked, is_built_in, with_attributes
+from common.network.node_memory import SHARED
+from common.plugins.calling import PerReceiver, checked, is_built_in, parameters_of, with_attributes
 from common.streams import seeded_globals
 
 OFFERED = frozenset({"own", "own_index", "start", "weights", "senders", "round", "losses"})
@@ -26,15 +25,12 @@ class PluginAggregator(Aggregator):
     def __init__(self, rule: Callable[..., Any], f: Any = None) -> None:
         super().__init__(f=f)
         self.call = PerReceiver(rule)
-        declared = self.call.declared
-        vars(self).update(
-            stateful=self.call.keeps_state,
-            reads_data="losses" in self.call.parameters,
-            reads_senders="senders" in self.call.parameters,
-            needs=getattr(declared, "needs", (0, 1)),
-            sees=getattr(declared, "sees", "vectors"),
-        )
-        built_with = inspect.signature(type(rule)).parameters if self.stateful else {}
+        self.stateful = self.call.keeps_state
+        self.reads_data = "losses" in self.call.parameters
+        self.reads_senders = "senders" in self.call.parameters
+        self.needs = getattr(self.call.declared, "needs", self.needs)
+        self.sees = getattr(self.call.declared, "sees", self.sees)
+        built_with = parameters_of(type(rule)) if self.stateful else {}
         self._takes_f = "f" in self.call.parameters or "f" in built_with
 
     @property
@@ -45,14 +41,14 @@ class PluginAggregator(Aggregator):
     def uses_f(self) -> bool:
         return self._takes_f or super().uses_f
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         with seeded_globals(inbox.seed, "aggregator", inbox.round):
             results = [self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]
         models, weights = zip(*results, strict=True)
         has_weights = all(row is not None for row in weights)
         return torch.stack(models), torch.stack(weights) if has_weights else None
 
-    def _aggregate_one(self, inbox: Inbox, row: int) -> Result:
+    def _aggregate_one(self, inbox: Inbox, row: int) -> Output:
         receiver, losses = inbox.ids[row], inbox.losses
         updates = inbox.pool.vectors.index_select(0, inbox.index[row])  # a copy, safe to edit
         offered: dict[str, Callable[[], Any]] = {
@@ -60,13 +56,12 @@ class PluginAggregator(Aggregator):
             "own_index": lambda: None if inbox.own_column is None else int(inbox.own_column[row]),
             "start": lambda: inbox.start[row].clone(),
             "weights": lambda: inbox.weights[row].to(updates.dtype, copy=True),
-            "senders": lambda: list(inbox.senders[row]),
+            "senders": lambda: inbox.select(slice(row, row + 1)).senders[0],
             "f": lambda: inbox.f,
             "round": lambda: inbox.round,
             "losses": lambda: losses and (lambda models: losses([receiver], models[None])[0]),
         }
-        state = self.state.setdefault(receiver, {})
-        result = self.call(updates, offered, copy.deepcopy(state) if inbox.probing else state)
+        result = self.call(updates, offered, inbox.memory.of(receiver))
         model, weights = (
             result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         )
@@ -81,11 +76,12 @@ class SubclassedAggregator(Aggregator):
     def __init__(self, rule: Aggregator) -> None:
         super().__init__(f=rule.f)
         self._rule = rule
-        declarations = ("needs", "personal", "sees", "stateful", "pairwise", "trains_root")
-        vars(self).update({name: getattr(rule, name) for name in declarations})
-        vars(self).update(reads_data=True, reads_senders=rule.reads_senders)
-        if rule.stateful:  # its attributes may hold vectors, and a row for each receiver
-            vars(self).update(personal=True, sees="vectors", pairwise=False, batches_queries=False)
+        self.needs, self.stateful, self.reads_data = rule.needs, rule.stateful, True
+        self.reads_senders, self.trains_root = rule.reads_senders, rule.trains_root
+        # Attributes may hold full-size vectors, and a row for each receiver of a call.
+        self.batches_queries = not rule.stateful
+        if not rule.stateful:
+            self.personal, self.sees, self.pairwise = rule.personal, rule.sees, rule.pairwise
 
     @property
     def name(self) -> str:
@@ -102,11 +98,10 @@ class SubclassedAggregator(Aggregator):
     def shortfall(self, n: int, f: int) -> str | None:
         return self._rule.shortfall(n, f)
 
-    def aggregate(self, inbox: Inbox) -> Result:
-        attributes: Any = copy.deepcopy(self.state) if inbox.probing else self.state
+    def aggregate(self, inbox: Inbox) -> Output:
         with (
             seeded_globals(inbox.seed, "aggregator", inbox.round),
-            with_attributes(self._rule, attributes) as rule,
+            with_attributes(self._rule, inbox.memory.of(SHARED)) as rule,
         ):
             rule.f = inbox.f
             result = rule.aggregate(inbox.copy())

@@ -8,7 +8,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.base import Stage, clip_factors, normalised
-from common.aggregators.inbox import Inbox, Pool
+from common.aggregators.geometry import Pool
+from common.aggregators.inbox import Inbox
 from common.compute import kernels
 from common.config import Count, Positive
 from common.streams import stream, upload

@@ -1,5 +1,6 @@
 """Rules that refine their weights step by step, on inner products alone."""
 
+import dataclasses
 import math
 
 import torch
@@ -11,6 +12,7 @@ from common.aggregators.inbox import Inbox
 from common.config import Count, Positive
 
 _STEPS_PER_CHECK = 4
+_ROUGH_STEPS = 12
 
 
 @dataclass(kw_only=True)
@@ -30,22 +32,21 @@ class GeometricMedian(Aggregator):
         gram, finite = inbox.gram
         shares = normalised(inbox.weights * finite)[:, None, :]
         norms = gram.diagonal(dim1=1, dim2=2)[:, None, :]
-        # An adversary's query only ranks candidates, so a rough answer serves.
-        iterations = (
-            min(self.max_iterations, 3 * _STEPS_PER_CHECK) if inbox.probing else self.max_iterations
-        )
         weights = shares
-        for iteration in range(1, iterations + 1):
+        for iteration in range(1, self.max_iterations + 1):
             products = weights @ gram
             squares = norms.add(products, alpha=-2).add_((products * weights).sum(2, keepdim=True))
             pulls = squares.clamp_min_(self.smoothing**2).rsqrt_().mul_(shares)
             total = pulls.sum(2, keepdim=True)  # 1 / the harmonic mean distance
             previous, weights = weights, pulls / total
-            if iteration % _STEPS_PER_CHECK == 0 and not inbox.probing:
+            if iteration % _STEPS_PER_CHECK == 0 and self.max_iterations > _ROUGH_STEPS:
                 change = weights - previous
                 if not ((change @ gram @ change.mT) * total**2 > self.tolerance**2).any():
                     break
         return weights[:, 0]
+
+    def for_queries(self) -> Aggregator:
+        return dataclasses.replace(self, max_iterations=min(self.max_iterations, _ROUGH_STEPS))
 
 
 @dataclass(kw_only=True)

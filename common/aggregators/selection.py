@@ -8,7 +8,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Result, best, smallest
+from common.aggregators.base import Aggregator, Output, best, smallest
 from common.aggregators.coordinatewise import mean_around_median, restricted
 from common.aggregators.inbox import Inbox
 
@@ -25,7 +25,7 @@ class Krum(Aggregator):
     stateful = False
     pairwise = True
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         squares = inbox.squared_distances
         column = best(krum_scores(squares, inbox.n - inbox.f - 2), _total_distances(squares))
         chosen = inbox.pool.vectors.index_select(0, inbox.index.gather(1, column)[:, 0])
@@ -57,7 +57,7 @@ class Bulyan(Aggregator):
     stateful = False
     pairwise = True
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         n, f, squares = inbox.n, inbox.f, inbox.squared_distances
         totals = _total_distances(squares)
         left = torch.ones_like(inbox.index, dtype=torch.bool)

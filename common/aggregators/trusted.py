@@ -8,7 +8,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Result, normalised, smallest
+from common.aggregators.base import Aggregator, Output, normalised, smallest
 from common.aggregators.clipping import blend_with_own
 from common.aggregators.inbox import Inbox
 from common.config import Fraction, NonNegative
@@ -52,7 +52,7 @@ class UBAR(Aggregator):
     def shortfall(self, n: int, f: int) -> str | None:
         return super().shortfall(n, f) if self.uses_f else None
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         degree = inbox.n if inbox.own_column is None else inbox.n - 1
         if self.rho is None:
             count = degree - inbox.f
@@ -73,7 +73,7 @@ class FLTrust(Aggregator):
     sees = "distances"
     stateful = False
 
-    def aggregate(self, inbox: Inbox) -> Result:
+    def aggregate(self, inbox: Inbox) -> Output:
         trusted = inbox.own if inbox.root_update is None else inbox.root_update
         step = trusted - inbox.start
         length, steps = torch.linalg.vector_norm(step, dim=1, keepdim=True), inbox.step_lengths

@@ -40,14 +40,15 @@ class Adaptive(Attack):
 
     def prepare(self, scene: Scene) -> None:
         self._target = target_model(self.target, scene)[None]
-        self._mode = None if scene.wiring.server else FiedlerMode(scene.wiring)
-        vars(self)["personal"] = self.goal == "isolate"
+        self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
+        self.personal = self.goal == "isolate"
 
     def forge(self, view: View) -> Tensor:
         honest = view.honest
-        vectors = [self._aim(view), view.deviation, view.memory.get("push", view.deviation)]
+        pushed = view.memory.recall("push", honest.ids, view.deviation)
+        vectors = [self._aim(view), view.deviation, pushed]
         vectors += [self._mode.pull(view)] if self._mode else []
-        probe = Probe(honest, view.box, vectors, columns=_SAMPLED_COLUMNS)
+        probe = Probe(honest, view.replica, vectors, columns=_SAMPLED_COLUMNS)
         aim, deviation, last_push, *fiedler_pull = probe.directions
         mean = probe.inputs.mean(0).expand_as(aim)
         own = probe.start if honest.own_column is None else probe.inputs[honest.own_column[:, 0]]
@@ -55,7 +56,7 @@ class Adaptive(Attack):
         towards = aim if destination is None else destination - mean
         directions = [towards, -deviation, probe.start - mean, own - mean, last_push]
         if self._mode:
-            directions.append(-self._mode.gains[list(honest.ids)].sign() * fiedler_pull[0])
+            directions.append(-self._mode.gains(honest.ids).sign() * fiedler_pull[0])
         search = _Search(probe, torch.stack(directions, 1), destination)
 
         furthest = probe.inputs[search.progress(probe.honest_inputs).argmax(1)]
@@ -63,7 +64,7 @@ class Adaptive(Attack):
         cancelling = (landing - honest.weights @ probe.inputs) / view.byzantine_weight
         anchor, push = search.coarse(torch.stack([mean, own, furthest, cancelling], 1))
         message = probe.message(search.refined(anchor, push))
-        view.memory["push"] = message - honest.mean
+        view.memory.remember("push", honest.ids, message - honest.mean)
         return message
 
     def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:

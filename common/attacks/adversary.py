@@ -3,146 +3,187 @@
 import contextlib
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from common.aggregators.defence import Defence
-from common.aggregators.inbox import Pool
-from common.attacks.base import Attack, View
-from common.attacks.knowledge import GossipBeliefs, Imitator, with_room
+from common.aggregators.geometry import Pool
+from common.aggregators.inbox import Inbox
+from common.attacks.base import Attack, Scene, View
+from common.attacks.knowledge import GossipBeliefs, Imitator
 from common.attacks.plugin import forge_with_subclass
-from common.attacks.probe import Box
+from common.attacks.probe import Replica
+from common.errors import NotApplicable
 from common.learning.task import Task
+from common.network.messages import Forged, Messages
+from common.network.node_memory import SHARED, NodeMemory
+from common.network.schedule import Schedule
 from common.network.wiring import Group, Wiring
 from common.plugins.calling import is_built_in, with_attributes
 
-Forged = dict[Group, Tensor]
+AdversaryMemory = dict[str, dict]
 
 
+@dataclass(frozen=True)
 class Adversary:
     """All Byzantine nodes together. It knows the graph, the weights, the rule and the pooled data.
 
     It is called in every round, also before it joins, so that it can watch.
     """
 
-    def __init__(
-        self,
-        attack: Attack,
-        task: Task,
-        wirings: tuple[Wiring, Wiring],
-        copy_of_defence: Callable[[bool], Defence],
-        servers: tuple[Wiring, Wiring] | None = None,
-    ) -> None:
-        """`wirings` are with and without it. A consistent one in DL pretends to face `servers`."""
-        self._attack, self._task, self._threat = attack, task, task.config.adversary
-        self._real, self._faced = wirings, servers or wirings
-        self._local = self._threat.knowledge == "local"
-        self._imitator = Imitator(task)
-        self._beliefs = None
-        if self._local and not wirings[0].server:
-            self._beliefs = GossipBeliefs(task, wirings[0], self._imitator, copy_of_defence(False))
-        self._box = copy_of_defence(self._faced[0].server) if attack.queries_rule else None
-        self.state: dict[str, Any] = {
-            "memory": {},
-            "attributes": {},
-            "momentum": self._imitator.momentum,
-            "beliefs": self._beliefs and self._beliefs.state,
-            "box": self._box and self._box.state,
-        }
+    attack: Attack
+    schedule: Schedule
+    faced: Schedule
+    """The one that it forges for. A consistent adversary in DL pretends to face a server."""
+    defence: Defence | None
+    """Its own copy of the one that it faces, if the attack queries it."""
+    imitator: Imitator
+    omniscient: bool
+    beliefs: GossipBeliefs | None
+    """In DL, unless it is omniscient."""
 
-    def attack(self) -> contextlib.AbstractContextManager[Attack]:
-        """With its attributes as they are now."""
-        if is_built_in(self._attack):
-            return contextlib.nullcontext(self._attack)
-        return with_attributes(self._attack, self.state["attributes"])
+    def init(self) -> AdversaryMemory:
+        return {"attack": {}, "defence": {}, "estimates": {}, "beliefs": {}}
 
     def forge(
-        self, round: int, starts: Tensor, updates: Tensor | None, room: Tensor | None = None
-    ) -> Forged:
-        """The messages for each exposed group. A local FL adversary is given no `updates`.
+        self,
+        memory: AdversaryMemory,
+        round: int,
+        starts: Tensor,
+        updates: Tensor | None,
+        out: Tensor | None = None,
+    ) -> list[Forged]:
+        """For this round's Byzantine links. A local FL adversary is given no `updates`.
 
-        `room` has a row for each exposed receiver, which the attack may write its messages to.
+        The attack may write its messages to `out`, one after another.
         """
-        watching = round < self._threat.start
-        real, faced = self._real[watching], self._faced[watching]
-        if self._beliefs is None:
-            return _addressed(self._against(faced, round, starts, updates, room), real)
+        real, faced = self.schedule[round].wiring, self.faced[round].wiring
+        if self.beliefs is None:
+            return _addressed(self._forge(memory, faced, round, starts, updates, out), faced, real)
 
         assert updates is not None
-        starts, updates = self._beliefs.observe(round, updates[self._beliefs.seen])
-        known_starts = starts[self._beliefs.seen] if faced.server else starts
-        forged = _addressed(self._against(faced, round, known_starts, updates, room), real)
-        self._beliefs.replay(real, starts, updates, forged, round)
+        starts, updates = self.beliefs.observe(memory["beliefs"], round, updates)
+        known_starts = starts[self.beliefs.seen] if faced.has_server else starts
+        forged = _addressed(
+            self._forge(memory, faced, round, known_starts, updates, out), faced, real
+        )
+        messages = Messages.of_updates(real, updates, forged)
+        self.beliefs.replay(memory["beliefs"], round, starts, messages)
         return forged
 
-    def _against(
+    def attack_with(self, memory: AdversaryMemory) -> contextlib.AbstractContextManager[Attack]:
+        """With a subclass's attributes as they are now."""
+        if is_built_in(self.attack):
+            return contextlib.nullcontext(self.attack)
+        return with_attributes(self.attack, NodeMemory(memory["attack"]).of(SHARED))
+
+    def _forge(
         self,
+        memory: AdversaryMemory,
         wiring: Wiring,
         round: int,
         starts: Tensor,
         updates: Tensor | None,
-        room: Tensor | None,
-    ) -> Forged:
-        if wiring.server:
-            agreed = len(starts) == 1 or starts.stride(0) == 0
-            starts = starts[:1] if agreed else starts.mean(0, keepdim=True)
-            if self._local:
-                everyone = range(len(self._task.shards))
-                updates = self._imitator.estimate("everyone", everyone, starts, round)
+        out: Tensor | None,
+    ) -> list[Forged]:
+        if wiring.has_server:
+            all_agree = len(starts) == 1 or starts.stride(0) == 0
+            starts = starts[:1] if all_agree else starts.mean(0, keepdim=True)
+            if not self.omniscient:
+                updates = self.imitator.estimate(memory["estimates"], None, starts, round)
         assert updates is not None
-        pool, forged = Pool(updates), {}
-        for group in wiring.groups:
-            if group.byzantine_count:
-                forged[group] = self._forge_for(group, pool, starts, round, room)
-                room = None if room is None else room[len(forged[group]) :]
-        if self._box and self._box.stateful:  # its copy must keep up with the real one
-            self._box.exchange(wiring, with_room(updates, wiring), starts, forged, round)
+        honest, pool, forged = Messages.of_updates(wiring, updates, []), Pool(updates), []
+        for group, acting in self._calls(wiring):
+            if self.defence:
+                part = acting.honest_part
+                inbox = self.defence.inbox(memory["defence"], part, honest, pool, starts, round)
+            else:
+                known = {"seed": self.imitator.task.config.seed, "round": round}
+                inbox = Inbox.of(acting.honest_part, honest, pool, starts, **known)
+            view = self._view(memory, acting, inbox, out)
+            forge = type(self.attack).forge if is_built_in(self.attack) else forge_with_subclass
+            forged.append(Forged(group.byzantine_links, forge(self.attack, view)))
+            out = None if out is None else out[len(forged[-1].vectors) :]
+        if self.defence and (self.defence.rule.stateful or self.defence.rule.trains_root):
+            messages = Messages.of_updates(wiring, updates, forged)
+            self.defence.aggregate(memory["defence"], messages, starts, round)  # to keep up
         return forged
 
-    def _forge_for(
-        self, group: Group, pool: Pool, starts: Tensor, round: int, room: Tensor | None
-    ) -> Tensor:
-        attack = self._attack
-        if group.alike and not attack.personal and not (self._box and self._box.personal):
-            group = group.first
-        if (attack.pairwise or attack.queries_rule) and len(group.parts) > 1:
-            parts = [
-                (part, self._forge_for(part, pool, starts, round, None)) for part in group.parts
-            ]
-            return torch.cat([messages.expand(len(part.ids), -1) for part, messages in parts])
-        view = self._view(group, pool, starts, round, room)
-        if is_built_in(attack):
-            return attack.forge(view)
-        return forge_with_subclass(attack, view, self.state["attributes"])
+    def _calls(self, wiring: Wiring) -> list[tuple[Group, Group]]:
+        """For each call of the attack, the receivers that it is for, and those that it is shown."""
+        personal = self.attack.personal or (self.defence and self.defence.personal)
+        calls = []
+        for group in wiring.groups:
+            if not group.byzantine_count:
+                continue
+            if group.hear_the_same and not personal:
+                calls.append((group, group.first))
+            else:
+                is_large = self.attack.pairwise or self.attack.queries_rule
+                calls += [(part, part) for part in (group.parts if is_large else [group])]
+        return calls
 
     def _view(
-        self, group: Group, pool: Pool, starts: Tensor, round: int, room: Tensor | None
+        self, memory: AdversaryMemory, group: Group, honest: Inbox, out: Tensor | None
     ) -> View:
-        key, calls = str(group.ids[0]), itertools.count()
+        own_memory, calls = NodeMemory(memory["attack"]), itertools.count()
 
         def train(models: Tensor, **how: Any) -> Tensor:
-            return self._imitator.train_on_pooled(f"{key} {next(calls)}", round, models, **how)
+            call, count = next(calls), len(group.ids)
+            keys = [(group.ids[row % count], call, row // count) for row in range(len(models))]
+            return self.imitator.train_on_pooled(own_memory, keys, honest.round, models, **how)
 
-        if self._box:
-            honest = self._box.inbox(group.honest_part, pool, starts, round)
-        else:
-            honest = group.honest_part.inbox(pool, starts, seed=self._task.config.seed, round=round)
         return View(
             honest,
             group.byzantine_weight,
             group.byzantine_count,
-            memory=self.state["memory"].setdefault(key, {}),
-            train=train,
-            box=Box(self._box, group) if self._box else None,
-            out=None if room is None else room[: len(group.ids)],
+            own_memory,
+            train,
+            Replica(self.defence, group) if self.defence else None,
+            None if out is None else out[: len(group.ids)],
         )
 
 
-def _addressed(forged: Forged, real: Wiring) -> Forged:
-    """A message forged for an imagined server goes to every real neighbour."""
-    if real.server or not any(group.server for group in forged):
+def build_adversary(
+    attack: Attack,
+    name: str,
+    task: Task,
+    schedule: Schedule,
+    faced: Schedule,
+    copy_of_defence: Callable[[Schedule], Defence],
+) -> Adversary:
+    """Refuses an attack that cannot be made here."""
+    config, wiring = task.config, schedule.full.wiring
+    if faced.has_server and not attack.has_fl_form:
+        why = (
+            "In FL there is only the server"
+            if faced is schedule
+            else "adversary.consistent=true forbids that"
+        )
+        raise NotApplicable(
+            f"attack={name} has no FL form: it needs a different message for each receiver's "
+            f"own model. {why}. Run it with python -m dl.main, inconsistently."
+        )
+    if not wiring.exposed:
+        raise NotApplicable("The adversary has no honest neighbour. Set attack=none, or link it.")
+    rounds, classes = range(config.adversary.start, config.rounds), len(task.data.classes)
+    attack.prepare(
+        Scene(faced.full.wiring, task.model, task.data.train, classes, task.fresh_model, rounds)
+    )
+
+    imitator, omniscient = Imitator(task), config.adversary.knowledge == "omniscient"
+    beliefs = None
+    if not omniscient and not schedule.has_server:
+        beliefs = GossipBeliefs(imitator, wiring, copy_of_defence(schedule))
+    defence = copy_of_defence(faced) if attack.queries_rule else None
+    return Adversary(attack, schedule, faced, defence, imitator, omniscient, beliefs)
+
+
+def _addressed(forged: list[Forged], faced: Wiring, real: Wiring) -> list[Forged]:
+    """A message forged for an imagined server goes down every real link."""
+    if faced is real:
         return forged
-    (message,) = forged.values()
-    return {group: message for group in real.groups if group.byzantine_count}
+    return [Forged(np.flatnonzero(real.from_byzantine)[None], vectors) for _, vectors in forged]

@@ -10,14 +10,15 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.aggregators.inbox import Inbox
-from common.attacks.probe import Box, Probe
+from common.attacks.probe import Probe, Replica
 from common.config import Finite
 from common.data import Split
 from common.learning.flat import FlatModel
-from common.learning.passes import Loss, cross_entropy
+from common.learning.objectives import Loss
 from common.learning.training import Poison
+from common.network.node_memory import NodeMemory
 from common.network.wiring import Wiring
-from common.plugins.calling import Declaring
+from common.plugins.calling import reset_declarations
 
 # Many rules move about equally far under either sign. So that noise does not choose the sign
 # anew in every round, a negative strength must win by this factor.
@@ -52,10 +53,9 @@ class View:
     byzantine_weight: Tensor
     """[r, 1] what the Byzantine inputs weigh together."""
     byzantine_count: int = 1
-    memory: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Kept between rounds for these receivers."""
+    memory: NodeMemory = dataclasses.field(default_factory=NodeMemory)
     train: Callable[..., Tensor] | None = None
-    box: Box | None = None
+    replica: Replica | None = None
     """The receivers' rule, to query."""
     out: Tensor | None = None
     """[r, d] where the messages will go. Writing them there saves a copy."""
@@ -88,7 +88,7 @@ class View:
         models: Tensor,
         *,
         poison: Poison | None = None,
-        loss: Loss = cross_entropy,
+        loss: Loss | None = None,
         steps: int | None = None,
     ) -> Tensor:
         """[k, d] models after a round on the pooled data. Each call has its own momentum."""
@@ -98,14 +98,17 @@ class View:
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
-class Attack(Declaring, defaults={"personal": True}):
-    has_fl_form: ClassVar[bool] = True
-    personal: ClassVar[bool]
+class Attack:
+    has_fl_form = True
+    personal = True
     """False if receivers with the same honest inputs always get the same message."""
-    pairwise: ClassVar[bool] = False
+    pairwise = False
     """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
-    note: ClassVar[str] = ""
+    note = ""
     """Shown in the run's header."""
+
+    def __init_subclass__(cls) -> None:
+        reset_declarations(cls, Attack, "personal")
 
     def __call__(self, honest: Tensor, *, start: Tensor | None = None, count: int = 1) -> Tensor:
         """The `[d]` message that `count` Byzantine clients add to `[n, d]` honest updates."""
@@ -172,7 +175,7 @@ class ScaledAttack(Attack):
 
     def _search(self, view: View, weakest: Tensor, unit: Tensor) -> Tensor:
         """[r, 1] the strength that moves each receiver farthest."""
-        probe = Probe(view.honest, view.box, [unit - weakest], [weakest])
+        probe = Probe(view.honest, view.replica, [unit - weakest], [weakest])
 
         def best_of(strengths: Tensor) -> Tensor:
             pushes = strengths[:, :, None] * probe.directions[0][:, None]

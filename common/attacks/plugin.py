@@ -1,6 +1,5 @@
 """The user's attacks: one written for one receiver, run for all of them, or a subclass."""
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from torch import Tensor
 from common.attacks.base import Attack, ScaledAttack, View, strength_grid
 from common.attacks.probe import Probe
 from common.errors import InputError
+from common.network.node_memory import SHARED, NodeMemory
 from common.plugins.calling import PerReceiver, checked, with_attributes
 from common.streams import seeded_globals
 
@@ -21,7 +21,7 @@ OFFERED = frozenset({"own", "start", "weights", "byzantine_weight", "count", "ro
 class PluginAttack(Attack):
     def __init__(self, attack: Callable[..., Any], epsilon: float | str | None) -> None:
         self._attack = PerReceiver(attack)
-        vars(self)["has_fl_form"] = getattr(self._attack.declared, "has_fl_form", True)
+        self.has_fl_form = getattr(self._attack.declared, "has_fl_form", True)
         self.epsilon = None
         if parameter := self._attack.parameters.get("epsilon"):
             self.epsilon = parameter.default if epsilon is None else epsilon
@@ -38,21 +38,18 @@ class PluginAttack(Attack):
             return self._messages(view, [self.epsilon] * receivers, view.memory)
         strongest = getattr(self._attack.declared, "strongest", ScaledAttack.strongest)
         strengths = strength_grid(strongest, torch.device("cpu"))[1::2].tolist()
-        trials = [
-            self._messages(view, [e] * receivers, copy.deepcopy(view.memory)) for e in strengths
-        ]
-        probe = Probe(view.honest, view.box, [], trials)
+        scratch = NodeMemory(view.memory.entries, read_only=True)
+        trials = [self._messages(view, [strength] * receivers, scratch) for strength in strengths]
+        probe = Probe(view.honest, view.replica, [], trials)
         found = probe.displacements(torch.stack(probe.points, 1)).argmax(1).tolist()
         return self._messages(view, [strengths[place] for place in found], view.memory)
 
-    def _messages(self, view: View, strengths: list[Any], memory: dict[str, Any]) -> Tensor:
+    def _messages(self, view: View, strengths: list[Any], memory: NodeMemory) -> Tensor:
         with seeded_globals(view.honest.seed, "attack", view.honest.round):
             rows = [self._message(view, *pair, memory) for pair in enumerate(strengths)]
         return torch.stack(rows)
 
-    def _message(
-        self, view: View, row: int, epsilon: float | None, memory: dict[str, Any]
-    ) -> Tensor:
+    def _message(self, view: View, row: int, epsilon: float | None, memory: NodeMemory) -> Tensor:
         honest = view.honest
         updates = honest.pool.vectors.index_select(0, honest.index[row])  # a copy, safe to edit
         offered: dict[str, Callable[[], Any]] = {
@@ -64,11 +61,11 @@ class PluginAttack(Attack):
             "round": lambda: honest.round,
             "epsilon": lambda: epsilon,
         }
-        message = self._attack(updates, offered, memory.setdefault(str(row), {}))
+        message = self._attack(updates, offered, memory.of(honest.ids[row]))
         return checked(message, honest.pool.vectors[0], self._attack.name, "a vector")
 
 
-def forge_with_subclass(attack: Attack, view: View, attributes: dict[str, Any]) -> Tensor:
+def forge_with_subclass(attack: Attack, view: View) -> Tensor:
     """Hands the user's subclass copies and seeded generators, and keeps its attributes."""
     honest = view.honest
     copies = dataclasses.replace(
@@ -79,7 +76,7 @@ def forge_with_subclass(attack: Attack, view: View, attributes: dict[str, Any]) 
     )
     with (
         seeded_globals(honest.seed, "attack", honest.round),
-        with_attributes(attack, attributes) as instance,
+        with_attributes(attack, view.memory.of(SHARED)) as instance,
     ):
         messages = instance.forge(copies)
     like = honest.pool.vectors[:1].expand(len(honest.ids), -1)

@@ -6,27 +6,27 @@ about those. A rule that works per coordinate is asked about a sample of the coo
 """
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from common.aggregators.defence import Defence
-from common.aggregators.inbox import Inbox, Pool
-from common.learning.layers import times_transposed
-from common.network.wiring import BYZANTINE, Group
+from common.aggregators.geometry import Geometry, Pool
+from common.aggregators.inbox import Inbox
+from common.compute.kernels import times_transposed
+from common.network.node_memory import NodeMemory
+from common.network.wiring import Group
 from common.streams import stream, upload
 
 _FLOATS_PER_QUERY = 2**24
 
 
-@dataclasses.dataclass(frozen=True)
-class Box:
+class Replica(NamedTuple):
     """The adversary's own copy of the receivers' defence. The real one is never touched."""
 
     defence: Defence
@@ -34,50 +34,48 @@ class Box:
 
 
 class Probe:
-    """A candidate is a mix: k coefficients of an origin, the offsets from it, and directions.
-
-    Measuring from an honest model keeps float32 accurate however close the models are.
-    """
+    """A candidate is a mix: one coefficient for each of the k vectors of a `_Basis`."""
 
     def __init__(
         self,
         honest: Inbox,
-        box: Box | None,
+        replica: Replica | None,
         directions: Sequence[Tensor],
         points: Sequence[Tensor] = (),
         columns: int = 2048,
     ) -> None:
         """`directions` and `points` are [r, d], or [1, d] if shared."""
-        if box is None:
+        if replica is None:
             raise ValueError("This attack queries the aggregator, so it works only within a run.")
-        self._honest, self._defence, self._group = honest, box.defence, box.group
-        server = honest.own_column is None
-        known = {
-            "starts": honest.start,
-            "centres": honest.own if server else None,
-            "root_update": honest.root_update,
-        }
-        context = {name: model for name, model in known.items() if model is not None}
-        memory = box.defence.rule.recall(honest)
-        places, arrows = (
-            [*points, *context.values()],
-            [*directions, *([] if memory is None else [memory])],
+        self._honest, self._group = honest, replica.group
+        self._defence = dataclasses.replace(
+            replica.defence, rule=replica.defence.rule.for_queries()
         )
-        self._basis = _basis(honest, places, arrows)
 
-        mixes = torch.eye(self._basis.n, dtype=torch.float64, device=honest.index.device)
-        mixes[: honest.n + len(places), -1] = 1
+        # Whatever else the rule measures from must be expressed in the small space too.
+        anchors = {"starts": honest.start, "root_update": honest.root_update}
+        if honest.own_column is None:
+            anchors = {"starts": honest.start, "centres": honest.own} | anchors
+        last_steps = replica.defence.rule.recall(honest)
+
+        basis = _Basis(honest)
+        at_points = [basis.add_point(point) for point in points]
+        at_known = {name: basis.add_point(it) for name, it in anchors.items() if it is not None}
+        at_directions = [basis.add_direction(direction) for direction in directions]
+        if last_steps is not None:
+            at_known["last_steps"] = basis.add_direction(last_steps)
+        self._basis, mixes = basis.finish()
+
+        def for_each_receiver(position: int) -> Tensor:
+            return mixes[position].expand(len(honest.ids), -1)
+
         self.inputs = mixes[: honest.n]
         """[n, k] the honest inputs."""
-        extras = mixes[honest.n : -1, None].expand(-1, len(honest.ids), -1).unbind()
-        self.points, self.directions = (
-            extras[: len(points)],
-            extras[len(places) :][: len(directions)],
-        )
+        self.points = [for_each_receiver(position) for position in at_points]
+        self.directions = [for_each_receiver(position) for position in at_directions]
         """[r, k] each."""
-        self._context = dict(zip(context, extras[len(points) :], strict=False))
-        self._context |= {} if memory is None else {"memory": extras[-1]}
-        self.start = self._context["starts"]
+        self._known = {name: for_each_receiver(position) for name, position in at_known.items()}
+        self.start = self._known["starts"]
         self._coordinates = self._embed(columns)
         self.honest_inputs = self.locate(self.inputs)
         """[r, n, m] in the small space."""
@@ -92,10 +90,9 @@ class Probe:
 
     def outputs(self, mixes: Tensor) -> Tensor:
         """[r, candidates, m] the rule's output under each candidate."""
-        at_once = max(1, _FLOATS_PER_QUERY // self._coordinates[:, 0].numel())
-        at_once = at_once if self._defence.rule.batches_queries else 1
-        parts = [self._ask(self._group, self.locate(part)) for part in mixes.split(at_once, dim=1)]
-        return torch.cat(parts, 1)
+        fitting = max(1, _FLOATS_PER_QUERY // self._coordinates[:, 0].numel())
+        parts = mixes.split(fitting if self._defence.rule.batches_queries else 1, dim=1)
+        return torch.cat([self._ask(self._group, self.locate(part)) for part in parts], 1)
 
     def displacements(self, mixes: Tensor) -> Tensor:
         """[r, candidates] distances from the rule's output on the honest inputs alone."""
@@ -105,42 +102,49 @@ class Probe:
     def _unattacked(self) -> Tensor:
         return self._ask(self._group.honest_part, self.honest_inputs[:, :1])
 
-    def _ask(self, group: Group, messages: Tensor) -> Tensor:
-        """Each receiver and candidate becomes a receiver of its own, all in one call."""
-        layout = _layout(group, messages.shape[1])
-        vectors = torch.cat([self.honest_inputs.flatten(0, 1), messages.flatten(0, 1)])
-        context: dict[str, Any] = {"starts": None, "centres": None}
+    def _ask(self, group: Group, candidates: Tensor) -> Tensor:
+        """Each pair of receiver and candidate becomes a receiver of its own, all in one call."""
+        receivers, count, device = len(group.ids), candidates.shape[1], candidates.device
+        owner = np.repeat(np.arange(receivers), count)
+        is_byzantine = group.wiring.from_byzantine[group.links][owner]
+        # The table holds every receiver's honest inputs, and then every candidate.
+        table = torch.cat([self.honest_inputs.flatten(0, 1), candidates.flatten(0, 1)])
+        honest_rows = owner[:, None] * self._honest.n + np.cumsum(~is_byzantine, axis=1) - 1
+        candidate_rows = receivers * self._honest.n + np.arange(len(owner))[:, None]
+        index = upload(np.where(is_byzantine, candidate_rows, honest_rows), device)
+
+        owners = upload(owner, device)
+        own_column = None if group.own_column is None else group.own_column[owners]
+        known: dict[str, Any] = {"starts": None, "centres": None}
         if self._defence.personal:
-            located = self.locate(torch.stack(list(self._context.values()), 1))[layout.owners]
-            context |= dict(zip(self._context, located.unbind(1), strict=True))
-            if layout.own_column is not None:
-                context["centres"] = vectors[layout.index.gather(1, layout.own_column)[:, 0]]
+            located = self.locate(torch.stack(list(self._known.values()), 1))[owners]
+            known |= dict(zip(self._known, located.unbind(1), strict=True))
+            if own_column is not None:
+                known["centres"] = table[index.gather(1, own_column)[:, 0]]
         inbox = dataclasses.replace(
             self._honest,
-            pool=Pool(vectors),
-            index=layout.index,
-            weights=layout.weights,
-            rows=layout.rows,
-            ids=layout.ids,
-            sender_ids=[nodes for nodes in group.nodes for _ in range(messages.shape[1])],
-            own_column=layout.own_column,
+            pool=Pool(table, shares_distances=False),  # the candidates never meet
+            index=index,
+            weights=(group.weights / group.weights.sum(1, keepdim=True))[owners],
+            rows=torch.arange(len(owner), device=device),
+            own_column=own_column,
+            ids=np.repeat(group.ids, count).tolist(),
+            sender_ids=group.senders[owner],
             f=self._defence.tolerance(group),
-            probing=True,
-            **context,
+            memory=NodeMemory(self._honest.memory.entries, read_only=True),
+            **known,
         )
-        return self._defence.apply(inbox, layout.byzantine)[0].view(messages.shape)
+        return self._defence.apply(inbox, group.byzantine[owners]).models.view(candidates.shape)
 
     def _embed(self, columns: int) -> Tensor:
         """[r, k, m] the k vectors in the small space."""
         sees = {stage.sees for stage in self._defence.stages}
         vectors, index = self._basis.pool.vectors, self._basis.index
         if sees == {"distances"}:
-            if vectors.is_cpu and self._basis.pool.worth_sharing(
-                index.numel() * index.shape[1] // 8
-            ):
-                gram = times_transposed(vectors, vectors)[
-                    index[:, :, None], index[:, None, :]
-                ].double()
+            pairs = index.numel() * index.shape[1] // 8
+            if vectors.is_cpu and self._basis.pool.worth_sharing(pairs):
+                products = times_transposed(vectors, vectors)
+                gram = products[index[:, :, None], index[:, None, :]].double()
             else:
                 gram = self._basis.products_about_zero()
             # The vectors may depend on each other, so give each a little room of its own.
@@ -154,51 +158,42 @@ class Probe:
         return (vectors[:, sample] * math.sqrt(vectors.shape[1] / columns))[index]
 
 
-def _basis(honest: Inbox, points: Sequence[Tensor], directions: Sequence[Tensor]) -> Inbox:
-    """Each receiver's inputs and points as offsets, its directions, and last the origin."""
-    updates = honest.pool.vectors
-    tables = [
-        updates,
-        *(t[:1] if t.stride(0) == 0 else t for t in (*points, *directions)),
-        updates[:1],
-    ]
-    firsts = list(itertools.accumulate(map(len, tables)))
-    vectors = torch.cat(tables)
-    vectors[: firsts[len(points)]] -= updates[0]
-    receivers = torch.arange(len(honest.ids), device=updates.device)[:, None]
-    extras = [
-        receivers % len(table) + first for table, first in zip(tables[1:], firsts, strict=False)
-    ]
-    index = torch.cat([honest.index, *extras], 1)
-    return Inbox(Pool(vectors), index, index.double(), honest.rows, honest.ids)
+class _Basis:
+    """Each receiver's honest inputs, then the vectors that are added, and last an origin.
+
+    Points are held as offsets from that origin, which is an honest model. That keeps float32
+    accurate however close the models are.
+    """
+
+    def __init__(self, honest: Inbox) -> None:
+        self._honest, self._origin = honest, honest.pool.vectors[:1]
+        self._tables, self._index = [honest.pool.vectors - self._origin], [honest.index]
+        self._is_point = [True] * honest.n
+
+    def add_point(self, point: Tensor) -> int:
+        return self._add(_without_repeats(point) - self._origin, is_point=True)
+
+    def add_direction(self, direction: Tensor) -> int:
+        return self._add(_without_repeats(direction), is_point=False)
+
+    def finish(self) -> tuple[Geometry, Tensor]:
+        """The k vectors, and [k, k] the mix that gives back each as it was added."""
+        self.add_direction(self._origin)
+        mixes = np.eye(len(self._is_point))
+        mixes[self._is_point, -1] = 1
+        index, pool = torch.cat(self._index, 1), Pool(torch.cat(self._tables))
+        vectors = Geometry(pool=pool, index=index, weights=index.double(), rows=self._honest.rows)
+        return vectors, upload(mixes, index.device)
+
+    def _add(self, table: Tensor, is_point: bool) -> int:
+        """Returns its position among the k."""
+        receivers = torch.arange(len(self._honest.ids), device=table.device)
+        first_row = sum(map(len, self._tables))
+        self._index.append(first_row + receivers[:, None] % len(table))
+        self._tables.append(table)
+        self._is_point.append(is_point)
+        return len(self._is_point) - 1
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """A group's tables, once for each candidate, over the honest inputs and the candidates."""
-
-    owners: Tensor
-    rows: Tensor
-    ids: list[int]
-    index: Tensor
-    weights: Tensor
-    byzantine: Tensor
-    own_column: Tensor | None
-
-
-@functools.lru_cache(maxsize=256)
-def _layout(group: Group, candidates: int) -> _Layout:
-    receivers, honest = len(group.ids), len(group.senders[0]) - group.byzantine_count
-    rows = torch.arange(receivers * candidates, device=group.device)
-    owners = rows // candidates
-    is_honest = group.index[owners] != BYZANTINE
-    inputs = owners[:, None] * honest + is_honest.cumsum(1) - 1
-    return _Layout(
-        owners,
-        rows,
-        [receiver for receiver in group.ids for _ in range(candidates)],
-        inputs.where(is_honest, receivers * honest + rows[:, None]),
-        (group.weights / group.weights.sum(1, keepdim=True))[owners],
-        group.byzantine[owners],
-        None if group.own_column is None else group.own_column[owners],
-    )
+def _without_repeats(table: Tensor) -> Tensor:
+    return table[:1] if table.stride(0) == 0 else table

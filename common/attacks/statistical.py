@@ -1,7 +1,7 @@
 """Attacks built from the mean and spread of a receiver's honest inputs."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator
@@ -184,15 +184,24 @@ class Mimic(Attack):
         if self.victim is not None:
             row = int(self.victim) if self._rank is None else self._rank
             return honest.pool.vectors[row, None].clone()
-        if memory.setdefault("watched", 0) < self.warmup:
-            memory["watched"] += 1
-            squares = memory["squares"] = memory.get(
-                "squares", 0
-            ) + honest.squared_distances.nan_to_num(posinf=0)
-            centred = squares - squares.mean(1, keepdim=True)
-            top = torch.linalg.eigh(centred.mean(2, keepdim=True) - centred).eigenvectors[:, :, -1]
-            memory["copied"] = honest.index.gather(1, top.abs().argmax(1, keepdim=True))[:, 0]
-        return honest.pool.vectors.index_select(0, memory["copied"])
+        entries = [memory.of(node) for node in honest.ids]
+        if any(entry.get("watched", 0) < self.warmup for entry in entries):
+            self._watch(honest, entries)
+        return honest.pool.vectors.index_select(0, torch.stack([it["copied"] for it in entries]))
+
+    def _watch(self, honest: Inbox, entries: list[dict[str, Any]]) -> None:
+        """Chooses from the distances so far, summed while the receiver hears the same nodes."""
+        latest = honest.squared_distances.nan_to_num(posinf=0)
+        for entry, senders, squares in zip(entries, honest.senders, latest, strict=True):
+            past = entry["squares"] if entry.get("senders") == senders else 0
+            entry |= {"senders": senders, "squares": past + squares}
+        sums = torch.stack([entry["squares"] for entry in entries])
+        centred = sums - sums.mean(1, keepdim=True)
+        top = torch.linalg.eigh(centred.mean(2, keepdim=True) - centred).eigenvectors[:, :, -1]
+        outliers = honest.index.gather(1, top.abs().argmax(1, keepdim=True))[:, 0]
+        for entry, outlier in zip(entries, outliers, strict=True):
+            if entry.get("watched", 0) < self.warmup:
+                entry |= {"watched": entry.get("watched", 0) + 1, "copied": outlier}
 
 
 def _spelt(value: object) -> str:

@@ -1,5 +1,6 @@
 """Attacks that echo or cancel a receiver's inputs, to set where its mean lands."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from common.data import Split
 from common.errors import InputError, NotApplicable, listing
 from common.learning.evaluation import distances_to
 from common.network.wiring import Wiring
-from common.streams import uniform
+from common.streams import uniform, upload
 
 
 @dataclass(kw_only=True)
@@ -77,15 +78,15 @@ class Sandtrap(Attack):
                 f"{listing(roster.honest_names[rank] for rank in wiring.exposed)}, "
                 "or set adversary.links=all."
             )
-        self._name = roster.honest_names[self._rank]
+        self._node, self._name = roster.honest[self._rank], roster.honest_names[self._rank]
         others = torch.arange(len(roster.honest), device=wiring.device) != self._rank
         self._rest = others / others.sum().clamp_min(1)
 
     def forge(self, view: View) -> Tensor:
         benign = (self._rest @ view.honest.pool.vectors)[None]
-        if self._rank not in view.honest.ids:
+        if self._node not in view.honest.ids:
             return benign
-        row = view.honest.ids.index(self._rank)
+        row = view.honest.ids.index(self._node)
         victim = slice(row, row + 1)
         messages = benign.repeat(len(view.honest.ids), 1)
         messages[victim] = View(
@@ -122,7 +123,7 @@ class Spectral(ScaledAttack):
             )
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
-        gains = self._mode.gains[list(view.honest.ids)]
+        gains = self._mode.gains(view.honest.ids)
         return view.honest.own, view.honest.own.addcmul(gains, self._mode.pull(view), value=-1)
 
 
@@ -146,18 +147,24 @@ class FiedlerMode:
         values, vectors = np.linalg.eigh(np.diag(links.sum(1)) - links + 2)
         space = vectors[:, values < values[0] + 1e-8]
         # Symmetric graphs have several Fiedler vectors: take the one most exposed to the adversary.
-        exposure = np.array(wiring.byzantine_weights)
+        exposure = wiring.byzantine_weights
         grips, rotations = np.linalg.eigh(space.T * exposure @ space)
         strongest = space @ rotations[:, grips > grips[-1] - 1e-9]
         vector = strongest @ (strongest.T @ np.sqrt(np.arange(1, len(ranks) + 1)))  # fixes the tie
-        vector = vector / norm if (norm := np.linalg.norm(vector)) > 1e-9 else strongest[:, 0]
+        norm = np.linalg.norm(vector)
+        vector = vector / norm if norm > 1e-9 else strongest[:, 0]
         self.reachable = len(ranks) > 1 and grips[-1] > 1e-9
         gains = vector / max(grips[-1], 1e-9)
         pull = vector @ (weights - np.diag(weights.sum(1)))
-        self.gains, self._pull = (
+        self._ranks = ranks
+        self._gains, self._pull = (
             torch.tensor(part, dtype=torch.float32, device=wiring.device)
             for part in (gains[:, None], pull[None])
         )
+
+    def gains(self, nodes: Sequence[int]) -> Tensor:
+        """[r, 1] how much of the pull each receiver's message must cancel."""
+        return self._gains[upload(np.array([self._ranks[n] for n in nodes]), self._gains.device)]
 
     def pull(self, view: View) -> Tensor:
         """[1, d] how far honest gossip moves the models along v this round."""

@@ -69,12 +69,6 @@ def show_logs() -> None:
     log.setLevel(logging.INFO)
 
 
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
 def size(count: float) -> str:
     unit = min(4, int(math.log10(max(count, 1)) // 3))
     return f"{count / 1000**unit:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
@@ -94,8 +88,8 @@ def defence_of(settings: Mapping[str, Any]) -> str:
     return " > ".join(map(described, [*settings.get("pre", ()), rule]))
 
 
-def header(simulation: Simulation) -> None:
-    plan, config, data = simulation.plan, simulation.config, simulation.task.data
+def header(plan: Plan, simulation: Simulation) -> None:
+    config, data = plan.config, simulation.task.data
     settings, where = plan.settings, "FL on Flower"
     if "topology" in settings:
         where = f"DL on {described(settings['topology'])}, {plan.mixing} mixing"
@@ -108,7 +102,7 @@ def header(simulation: Simulation) -> None:
         "Dataset": f"{plan.dataset.name}: {examples}, {split}",
         "Model": f"{described(settings['model'])}, {simulation.task.model.size:,} parameters",
         "Aggregator": defence_of(settings) + oracle,
-        "Byzantine": _adversary_of(simulation),
+        "Byzantine": _adversary_of(plan, simulation),
     }
     for name, line in lines.items():
         say(f"{name:<11} {line}")
@@ -117,12 +111,14 @@ def header(simulation: Simulation) -> None:
         say(f"{'Note':<11} The model takes no integers, so the inputs were standardised.")
 
 
-def _adversary_of(simulation: Simulation) -> str:
-    plan, threat = simulation.plan, simulation.config.adversary
+def _adversary_of(plan: Plan, simulation: Simulation) -> str:
+    threat = plan.config.adversary
     who = f"node {listing(plan.roster.byzantine_names)}"
-    if not plan.attacked:
+    if not simulation.adversary:
         return f"{who}, absent: this is the control" if plan.roster.byzantine else "none"
-    attack = plan.settings["attack"] | {"epsilon": plan.epsilon} | simulation.attack.facts()
+    attack = (
+        plan.settings["attack"] | {"epsilon": plan.epsilon} | simulation.adversary.attack.facts()
+    )
     sees = "every update" if threat.knowledge == "omniscient" else "only what is sent to it"
     facts = [f"{who} runs {described(attack)}", f"{threat.knowledge}, sees {sees}"]
     if plan.settings["adversary"].get("consistent"):
@@ -191,12 +187,9 @@ def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> N
     rows = []
     for cell, result in zip(cells, results, strict=True):
         scores = [result.summary.get(key) for key in ("accuracy_mean", "accuracy_worst")]
-        flags = " (reused)" * result.reused + " (oracle)" * bool(result.summary.get("oracle"))
-        row = [
-            *(cell.get(key, "") for key in keys),
-            result.folder.name[-12:],
-            result.status + flags,
-        ]
+        flags = {"(reused)": result.reused, "(oracle)": result.summary.get("oracle")}
+        status = " ".join([result.status, *(flag for flag, is_set in flags.items() if is_set)])
+        row = [*(cell.get(key, "") for key in keys), result.folder.name[-12:], status]
         rows.append(row + ["-" if score is None else _PERCENT(score) for score in scores])
     table([*keys, "folder ends in", "status", "mean", "worst"], rows, left=len(keys) + 2)
     reasons = [result.summary["reason"] for result in results if result.status == "not_applicable"]

@@ -16,7 +16,7 @@ from common.attacks import ATTACKS
 from common.catalog import Catalog
 from common.cli import display
 from common.cli.command import Command, SweepOptions, parse_command
-from common.cli.progress import RunProgress
+from common.cli.progress import RunProgress, shown_sweep
 from common.compute import hardware
 from common.config import Choice, Config, Section
 from common.data import DATASETS
@@ -25,10 +25,9 @@ from common.errors import InputError, WorkFailed, exit_as_failure
 from common.files import plain
 from common.inputs import pinned
 from common.learning.models import MODELS
-from common.run import loop as runner
+from common.run import loop
 from common.run.plan import Plan
-from common.run.simulation import Simulation
-from common.run.sweep import DryRun, Sweep, raise_on_failures
+from common.run.sweep import DryRun, raise_on_failures
 
 _SHARED_CATALOGS = (DATASETS, PARTITIONS, MODELS, AGGREGATORS, PRE_AGGREGATORS, ATTACKS)
 
@@ -88,18 +87,20 @@ def entry_point(
         sys.exit(128 + getattr(stop, "signal_number", signal.SIGINT))
 
 
-def run_main(kind: type[Simulation], about: str | None) -> None:
+def run_main(kind: type[Plan], about: str | None) -> None:
     entry_point(functools.partial(_run, kind), about, catalogs=[kind.catalog])
 
 
-def _run(kind: type[Simulation], command: Command) -> None:
+def _run(kind: type[Plan], command: Command) -> None:
     if len(command.configs) > 1 and not command.multirun:
         raise InputError("Values with commas make a sweep: add -m. For a list, write key=[a,b].")
-    plans = [Plan(kind, config) for config in command.configs]
+    plans = [kind(config) for config in command.configs]
     if not (command.multirun or command.options.dry_run or command.launcher):
         return _run_one(plans[0])
     display.notes(plans)
-    results = Sweep(command.launcher, command.options.dry_run, pictures=True).run(plans)
+    results = shown_sweep(command.launcher, command.options.dry_run, display.ensure_picture).run(
+        plans
+    )
     display.overview(results, command.cells)
     display.say(f"Results: {Path(plans[0].config.out)}")
     raise_on_failures(results)
@@ -109,15 +110,15 @@ def _run(kind: type[Simulation], command: Command) -> None:
 
 def _run_one(plan: Plan) -> None:
     simulation = plan.simulation()
-    display.header(simulation)
+    display.header(plan, simulation)
     with RunProgress(plan.config.rounds) as progress:
-        result = runner.run(plan, progress.advance, simulation)
+        result = loop.run(plan, progress.advance, simulation)
     display.ensure_picture(result)
     display.closing(result)
 
 
 def _interrupt(number: int, _: object) -> None:
-    raise runner.Interrupted(number)
+    raise loop.Interrupted(number)
 
 
 def _key_list(options: type[Section], catalogs: Sequence[Catalog]) -> str:

@@ -1,13 +1,16 @@
 """Progress of a run or a sweep."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Self
 
 from rich import progress
 
-from common.cli.display import console, duration, outcome, say
+from common.cli.display import console, outcome, say
+from common.run.estimate import duration
 from common.run.plan import Plan
+from common.run.sweep import Sweep
 from common.store.results import Result
 
 
@@ -57,7 +60,8 @@ class RunProgress(Progress):
 
 
 class SweepProgress(Progress):
-    def __init__(self, plans: Sequence[Plan]) -> None:
+    def __init__(self, counts: str, plans: Sequence[Plan]) -> None:
+        say(f"{counts}.")
         super().__init__(sum(plan.config.rounds for plan in plans))
         self._runs, self._finished = len(plans), 0
         self.update(0)
@@ -68,9 +72,10 @@ class SweepProgress(Progress):
     def finish(self, plan: Plan, result: Result) -> None:
         self._done += plan.config.rounds
         self._finished += 1
-        detail = (
-            ""
-            if console.is_terminal
-            else f" {result.folder.name} {outcome(result).splitlines()[0]}"
-        )
-        self.update(self._done, f"run {self._finished}/{self._runs}{detail}")
+        news = f"run {self._finished}/{self._runs}"
+        if not console.is_terminal:
+            news += f" {result.folder.name} {outcome(result).splitlines()[0]}"
+        self.update(self._done, news)
+
+
+shown_sweep = functools.partial(Sweep, progress=SweepProgress)

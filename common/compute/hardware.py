@@ -30,6 +30,11 @@ def is_here(device: torch.device) -> bool:
     return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def describe(device: torch.device) -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",

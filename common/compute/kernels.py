@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from common.compute.hardware import on_all_cores
-from common.learning.layers import times_transposed
 
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+)
 _TILE_FLOATS = 2**19  # stays in the CPU's cache, and still outweighs Python's overhead
 _LONGEST_NETWORK = 32
 _GRAM_PAYS_FROM = 40  # rows
@@ -42,6 +44,13 @@ def mix(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     heaviest = index.gather(1, weights.abs().argmax(1, keepdim=True))
     index = index.where(weights != 0, heaviest)
     return functional.embedding_bag(index, vectors, per_sample_weights=weights, mode="sum")
+
+
+def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T` through oneDNN: twice the speed of torch's default MKL on AMD."""
+    if not HAS_ONEDNN:
+        return left @ right.T
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
 def _product(matrix: Tensor, vectors: Tensor) -> Tensor:

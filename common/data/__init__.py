@@ -9,7 +9,7 @@ from common.data.public import Cifar10, Cifar100, FashionMnist, Mnist, Mnist5k
 from common.data.table import Table
 from common.inputs import stamp
 
-__all__ = ["DATASETS", "Dataset", "Outline", "Source", "Split", "load_dataset"]
+__all__ = ["DATASETS", "Dataset", "Outline", "Source", "Split", "load_dataset", "outline_of"]
 
 DATASETS = Catalog(
     "dataset",
@@ -26,9 +26,14 @@ DATASETS = Catalog(
 )
 
 
+def outline_of(source: Source) -> Outline:
+    """The user's own files must be read for it, as they name the sites."""
+    return source.outline() or Outline.of(load_dataset(source))
+
+
 def load_dataset(source: Source) -> Dataset:
     """Loaded once for a whole sweep, and again when one of its files changes."""
-    return _load(source, tuple(map(stamp, source.files())))
+    return _load(source, (source.outline(), *map(stamp, source.files())))
 
 
 @functools.lru_cache(maxsize=2)

@@ -12,8 +12,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.config import Finite, Fraction, Positive
+from common.data.names import in_natural_order
 from common.errors import InputError, listing
-from common.network.roster import in_natural_order
 from common.streams import stratified, stream
 
 MAX_CLASSES = 1000
@@ -71,17 +71,15 @@ class Outline:
 
     shape: tuple[int, ...]
     classes: int
-    sites: tuple[str, ...]
-    training_sites: tuple[str, ...]
     checksum: str
-    notes: tuple[str, ...]
+    sites: tuple[str, ...] = ()
+    training_sites: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: Dataset) -> "Outline":
-        trained = [data.sites[site] for site in data.train.sites.unique() if data.sites]
-        return cls(
-            data.shape, len(data.classes), data.sites, tuple(trained), data.checksum, data.notes
-        )
+        trained = tuple(data.sites[site] for site in data.train.sites.unique() if data.sites)
+        return cls(data.shape, len(data.classes), data.checksum, data.sites, trained, data.notes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +106,10 @@ class Source:
     def files(self) -> list[Path]:
         """What `read` depends on and the user may edit."""
         return []
+
+    def outline(self) -> Outline | None:
+        """If that can be had without loading the examples."""
+        return None
 
     def load(self) -> Dataset:
         examples = self.read()

@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from common.compute.hardware import on_all_cores
 from common.data import Split
@@ -14,7 +13,15 @@ _MULTIPLY_ADDS_PER_PASS = 2**29  # keeps a pass's activations in the CPU's cache
 
 
 def logits_of(model: FlatModel, rows: Tensor, inputs: Tensor, step: int = 0) -> list[Tensor]:
-    """Each row's logits. Identical rows are evaluated once, and share one tensor."""
+    """Each row's predictions. Identical rows share one tensor."""
+    distinct, positions = _predictions(model, rows, inputs, step)
+    return [distinct[row] for row in positions]
+
+
+def _predictions(
+    model: FlatModel, rows: Tensor, inputs: Tensor, step: int
+) -> tuple[dict[int, Tensor], list[int]]:
+    """Those of each row that equals no earlier one, and for every row the one that it equals."""
     firsts = _first_copies(rows)
     batch = max(32, _MULTIPLY_ADDS_PER_PASS // model.multiply_adds_per_example)
     batches = inputs.split(batch if rows.is_cpu else 32 * batch)
@@ -24,40 +31,25 @@ def logits_of(model: FlatModel, rows: Tensor, inputs: Tensor, step: int = 0) -> 
         return model.predict(rows[job[0]], job[1], step)
 
     parts = iter(on_all_cores(predict, jobs) if rows.is_cpu and model.fast else map(predict, jobs))
-    logits = {row: torch.cat([next(parts) for _ in batches]) for row in dict.fromkeys(firsts)}
-    return [logits[row] for row in firsts]
+    return {row: torch.cat([next(parts) for _ in batches]) for row in dict.fromkeys(firsts)}, firsts
 
 
 def score(
     model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None, step: int
 ) -> list[dict]:
-    """Accuracy and loss per row. A model without finite outputs has diverged, and scores chance.
-
-    With `sites`, each row is also scored on the examples of its own site.
-    """
-    scores = []
-    known: dict[int, tuple[Tensor, dict[str, float]]] = {}
+    """Each row's scores. With `sites`, also its accuracy on the examples of its own site."""
+    distinct, positions = _predictions(model, rows, data.inputs, step)
     finite = rows.sum(1).isfinite().tolist()
-    for row, logits in enumerate(logits_of(model, rows, data.inputs, step)):
-        if id(logits) not in known:
-            known[id(logits)] = _score_one(logits, data.labels, finite[row])
-        hits, shared = known[id(logits)]
-        own = {"site_accuracy": hits[data.sites == sites[row]].mean().item()} if sites else {}
-        scores.append(shared | own)
+    distinct = {row: it if finite[row] else it * math.nan for row, it in distinct.items()}
+    shared = {row: model.objective.scores(it, data.labels) for row, it in distinct.items()}
+    scores = [dict(shared[row]) for row in positions]
+    for own_scores, row, site in zip(scores, positions, sites or (), strict=False):
+        at_site = data.sites == site
+        local = at_site.any() and model.objective.scores(
+            distinct[row][at_site], data.labels[at_site]
+        )
+        own_scores["site_accuracy"] = local["accuracy"] if local else math.nan
     return scores
-
-
-def _score_one(logits: Tensor, labels: Tensor, finite: bool) -> tuple[Tensor, dict[str, float]]:
-    loss = functional.cross_entropy(logits.double(), labels).item() if finite else math.nan
-    hits = (logits.argmax(1) == labels).double()
-    if not math.isfinite(loss):
-        hits, loss = torch.full_like(hits, 1 / logits.shape[1]), math.nan
-    recalls = labels.bincount(hits) / labels.bincount()
-    return hits, {
-        "accuracy": round(hits.mean().item(), 12),
-        "loss": loss,
-        "balanced_accuracy": round(recalls.nanmean().item(), 12),
-    }
 
 
 def distances_to(rows: Tensor, point: Tensor) -> list[float]:

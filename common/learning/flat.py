@@ -8,6 +8,7 @@ from common.data import Dataset
 from common.errors import InputError
 from common.learning.layers import Survey
 from common.learning.module_state import Snapshot, changed, state_of
+from common.learning.objectives import Loss, Objective
 from common.learning.passes import (
     Batch,
     FastPass,
@@ -15,7 +16,7 @@ from common.learning.passes import (
     PlainPass,
     as_inputs,
     evaluate,
-    logits_in,
+    outputs_in,
 )
 from common.learning.trial import Trial
 from common.streams import seeded_globals, stream
@@ -25,10 +26,10 @@ _PER_NODE_PAYS_FROM = 8_000_000
 SURVEYED_EXAMPLES = 4
 
 
-def survey(module: nn.Module, data: Dataset, seed: int) -> Survey:
+def survey(module: nn.Module, data: Dataset, objective: Objective, seed: int) -> Survey:
     """A dry pass that checks that the module fits the data. It is left ready to train."""
     inputs = data.train.inputs[torch.arange(SURVEYED_EXAMPLES) % len(data.train)]
-    wanted = len(inputs), len(data.classes)
+    wanted = len(inputs), objective.width
     try:
         module.to(inputs.device).float()
         if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
@@ -38,7 +39,8 @@ def survey(module: nn.Module, data: Dataset, seed: int) -> Survey:
         initial = Snapshot(module)
         with torch.no_grad(), seeded_globals(0, "dry pass"), Survey() as seen:
             output = module(as_inputs(inputs).clone())
-        for shape in (logits_in(output).shape, evaluate(module, inputs).shape):
+        for outputs in (outputs_in(output), evaluate(module, inputs)):
+            shape = objective.predictions(outputs).shape
             if shape != wanted:
                 raise ValueError(
                     f"for a batch of {len(inputs)} it must return logits of shape {list(wanted)}, "
@@ -58,11 +60,17 @@ class FlatModel:
     """Trains and predicts as a plain PyTorch loop does: by a faster way only if a trial agrees."""
 
     def __init__(
-        self, module: nn.Module, seen: Survey, data: Dataset, batch_size: int, bf16: bool = False
+        self,
+        module: nn.Module,
+        seen: Survey,
+        data: Dataset,
+        objective: Objective,
+        batch_size: int,
+        bf16: bool,
     ) -> None:
-        self.device = data.train.inputs.device
+        self.device, self.objective = data.train.inputs.device, objective
         try:
-            trial = Trial(module, data.train, batch_size, seen.drops)
+            trial = Trial(module, data.train, batch_size, self.loss_of_outputs(), seen.drops)
         except InputError:
             raise
         except Exception as error:
@@ -89,15 +97,22 @@ class FlatModel:
         """Whether several nodes can share one pass."""
         return bool(self.fast and self.fast.batches)
 
+    def loss_of_outputs(self, loss: Loss | None = None) -> Loss:
+        """From a loss of predictions: the objective's, unless given."""
+        objective = self.objective
+        return lambda outputs, labels: (loss or objective.loss)(
+            objective.predictions(outputs), labels
+        )
+
     def gradients(self, rows: Tensor, batch: Batch) -> Gradients:
         return (self.fast or self._plain).gradients(rows, batch)
 
     def predict(self, rows: Tensor, inputs: Tensor, step: int = 0) -> Tensor:
-        """Logits in evaluation mode after `step` steps, for one row, or many with a batch each."""
+        """In evaluation mode after `step` steps, for one row, or many with a batch each."""
         if rows.dim() > 1 and not self.batches:
             pairs = zip(rows, inputs, strict=True)
             return torch.stack([self.predict(row, batch, step) for row, batch in pairs])
-        return (self.fast or self._plain).predict(rows, inputs, step)
+        return self.objective.predictions((self.fast or self._plain).predict(rows, inputs, step))
 
     def state_dict(self, row: Tensor, step: int = 0) -> dict[str, Tensor]:
         """The module's own, constants included."""
@@ -149,7 +164,13 @@ class FlatModel:
             return
         self.fast.bf16, lead = True, (1,) if self.batches else ()
         examples = data.train.take(torch.zeros(*lead, batch_size, dtype=torch.long))
-        batch = Batch(examples.inputs, examples.labels, 0, lambda: [stream(0, "trial masks")])
+        batch = Batch(
+            examples.inputs,
+            examples.labels,
+            0,
+            lambda: [stream(0, "trial masks")],
+            self.loss_of_outputs(),
+        )
         try:
             self.fast.gradients(self.initial.repeat(*lead, 1), batch)
         except RuntimeError:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from common.compute.kernels import HAS_ONEDNN, times_transposed
+
 # From the input's number of dimensions, how many leading ones get draws of their own.
 _DROPOUTS: dict[Callable[..., Tensor], Callable[[int], int]] = {
     functional.dropout: lambda dimensions: dimensions,
@@ -17,10 +19,6 @@ _DROPOUTS: dict[Callable[..., Tensor], Callable[[int], int]] = {
     functional.dropout3d: lambda dimensions: 1 + (dimensions == 5),
 }
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
-    "AVX2",
-    "AVX512",
-)
 _ONEDNN_PAYS_FROM = 2**22  # multiply-adds
 
 Draw = Callable[[int], Tensor]
@@ -94,19 +92,12 @@ class Survey(TorchFunctionMode):
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        _HAS_ONEDNN
+        HAS_ONEDNN
         and inputs.dim() == weight.dim() == 2
         and len(inputs) * weight.numel() >= _ONEDNN_PAYS_FROM
         and inputs.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )
-
-
-def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T` through oneDNN: twice the speed of torch's default MKL on AMD."""
-    if not _HAS_ONEDNN:
-        return left @ right.T
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):

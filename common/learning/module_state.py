@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,13 +45,14 @@ class Snapshot:
         }
         self.digests = {name: digest(value) for name, value in self._objects.items()}
 
-    def written(self) -> list[str]:
+    def written(self, beyond: Container[str] = ()) -> list[str]:
         """What has another value now, and the tensors that were written to all the same."""
-        state = state_of(self._module)
+        state = {name: it for name, it in state_of(self._module).items() if name not in beyond}
         rewritten = [
             name
-            for name, version in self._versions.items()
-            if state.get(name) is not self._objects[name] or state[name]._version != version
+            for name, value in state.items()
+            if name in self._versions
+            and (value is not self._objects[name] or value._version != self._versions[name])
         ]
         return list(dict.fromkeys([*changed(state, self.digests), *rewritten]))
 

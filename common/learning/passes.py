@@ -11,17 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from common.errors import InputError
 from common.learning.layers import Draw, Layers
 from common.learning.layout import Layout
 from common.learning.module_state import Snapshot, locate, state_of
+from common.learning.objectives import Loss
 from common.streams import seeded_globals, upload
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Of logits and labels, summed over the examples."""
-cross_entropy: Loss = functools.partial(functional.cross_entropy, reduction="sum")
 
 
 class Batch(NamedTuple):
@@ -32,24 +28,39 @@ class Batch(NamedTuple):
     step: int
     dropout: Callable[[], list[np.random.Generator]]
     """Opens each node's stream of masks, so that the way of training changes no number."""
-    loss: Loss = cross_entropy
+    loss: Loss
+    """Of the module's outputs."""
 
-    def mean_loss(self, logits: Tensor) -> Tensor:
+    def mean_loss(self, outputs: Tensor) -> Tensor:
         """Summed over the nodes."""
-        return self.loss(logits.flatten(0, -2), self.labels.flatten()) / self.labels.shape[-1]
+        return self.loss(outputs.flatten(0, -2), self.labels.flatten()) / self.labels.shape[-1]
 
 
 class Gradients(NamedTuple):
-    values: Sequence[Tensor | None]
-    """One for each trained tensor: None if the loss does not depend on it."""
+    values: Tensor
+    """Laid out as the rows' trained part."""
+    unused: list[int]
+    """The tensors that the loss does not depend on. Their values are zero."""
     weights: Tensor
     """The rows' trained part after the pass, which may have edited it."""
     buffers: list[Tensor]
     """The rows' other tensors after the pass."""
 
+    @classmethod
+    def of(
+        cls, parts: Sequence[Tensor | None], weights: Tensor, buffers: list[Tensor], layout: Layout
+    ) -> "Gradients":
+        lead = weights.shape[:-1]
+        pieces = [
+            weights.new_zeros(*lead, size) if part is None else part.reshape(*lead, size)
+            for part, size in zip(parts, layout.sizes, strict=False)
+        ]
+        unused = [position for position, part in enumerate(parts) if part is None]
+        return cls(torch.cat(pieces, -1), unused, weights, [buffer.detach() for buffer in buffers])
 
-def logits_in(output: Any) -> Tensor:
-    """From a tensor, a tuple's first item or `.logits`. One logit z stands for the two (0, z)."""
+
+def outputs_in(output: Any) -> Tensor:
+    """[examples, k] from a tensor, a tuple's first item or `.logits`."""
     if isinstance(output, Mapping):
         output = output.get("logits")
     output = getattr(output, "logits", output)
@@ -57,9 +68,7 @@ def logits_in(output: Any) -> Tensor:
         output = output[0]
     if not isinstance(output, Tensor) or not output.is_floating_point():
         raise TypeError("it must return logits: a tensor, first in a tuple, or as `.logits`")
-    if output.shape[1:] in ((), (1,)):
-        output = functional.pad(output.reshape(-1, 1), (1, 0))
-    return output.float()
+    return (output[:, None] if output.dim() == 1 else output).float()
 
 
 def as_inputs(examples: Tensor) -> Tensor:
@@ -86,8 +95,8 @@ def backpropagate(module: nn.Module, batch: Batch, drops: bool, bf16: bool = Fal
     module.zero_grad()
     with torch.enable_grad(), Layers(replayable) if drops else contextlib.nullcontext():
         with precision(batch.inputs.device, bf16):
-            logits = logits_in(module(as_inputs(batch.inputs)))
-        loss = batch.mean_loss(logits)
+            outputs = outputs_in(module(as_inputs(batch.inputs)))
+        loss = batch.mean_loss(outputs)
         if loss.requires_grad:  # given a tensor in place of its edge, torch would suspend `Layers`
             torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)])
     return [len(mask) for mask in masks.values()]
@@ -141,18 +150,16 @@ class PlainPass:
 def evaluate(module: nn.Module, inputs: Tensor) -> Tensor:
     module.eval()
     with torch.no_grad(), seeded_globals(0, "evaluation"):
-        return logits_in(module(as_inputs(inputs).clone()))  # it may edit what it is given
+        return outputs_in(module(as_inputs(inputs).clone()))  # it may edit what it is given
 
 
 def gradients_of(module: nn.Module, layout: Layout) -> Gradients:
     """As a backward pass left them in the module."""
     tensors = [getattr(*locate(module, names[0])) for names in layout.names]
     trained, buffers = tensors[: layout.trained_tensors], tensors[layout.trained_tensors :]
-    return Gradients(
-        [None if tensor.grad is None else tensor.grad.to_dense() for tensor in trained],
-        torch.cat([tensor.detach().flatten() for tensor in trained]),
-        [tensor.detach() for tensor in buffers],
-    )
+    parts = [None if tensor.grad is None else tensor.grad.to_dense() for tensor in trained]
+    weights = torch.cat([tensor.detach().flatten() for tensor in trained])
+    return Gradients.of(parts, weights, buffers, layout)
 
 
 class FastPass:
@@ -174,10 +181,10 @@ class FastPass:
         # The pass updates buffers in place, which under vmap works only on contiguous ones.
         buffers = [view.clone(memory_format=torch.contiguous_format) for view in views[count:]]
         with torch.enable_grad():
-            logits, *buffers = self._forward(weights + buffers, batch.inputs, batch.step, batch)
-            values = torch.autograd.grad(batch.mean_loss(logits), weights, allow_unused=True)
+            outputs, *buffers = self._forward(weights + buffers, batch.inputs, batch.step, batch)
+            values = torch.autograd.grad(batch.mean_loss(outputs), weights, allow_unused=True)
         trained = rows[..., : self._layout.trained_size] if buffers else rows
-        return Gradients(values, trained, [buffer.detach() for buffer in buffers])
+        return Gradients.of(values, trained, buffers, self._layout)
 
     def predict(self, rows: Tensor, inputs: Tensor, step: int) -> Tensor:
         with torch.no_grad():
@@ -186,7 +193,7 @@ class FastPass:
     def _forward(
         self, tensors: list[Tensor], inputs: Tensor, step: int, training: Batch | None = None
     ) -> tuple[Tensor, ...]:
-        """The logits, and in training the buffers."""
+        """The outputs, and in training the buffers."""
         batched = tensors[0].dim() > len(self._layout.shapes[0])
         tune = self.tuned and not batched
         own = self._copy_for_this_thread()
@@ -204,8 +211,8 @@ class FastPass:
             handed = iter(masks)
             source = (lambda size: next(handed)) if masks else draw
             with Layers(source, tune=tune) if source or tune else contextlib.nullcontext():
-                logits = logits_in(own.module(inputs))
-            return logits, *(own.buffers() if training else ())
+                outputs = outputs_in(own.module(inputs))
+            return outputs, *(own.buffers() if training else ())
 
         with precision(inputs.device, self.bf16):
             return (torch.vmap(call) if batched else call)(as_inputs(inputs), tensors, masks)

@@ -1,27 +1,57 @@
 """The learning problem of a run: data, shards and model. It is the same in FL and DL."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from common.catalog import Chosen
+from common.compute.memory import require_memory
 from common.config import Config
 from common.data import Dataset
-from common.learning.flat import FlatModel
+from common.errors import InputError
+from common.learning.flat import SURVEYED_EXAMPLES, FlatModel, survey
+from common.learning.models import build_module
+from common.learning.objectives import Classification
 from common.learning.training import Minibatches, Trainer
-from common.streams import stratified, stream
+from common.streams import seed_for, stratified, stream
 
 ROOT_SET_SIZE = 100
+# Copies of each node's model alive at a round's peak: model, momentum, gradient, update, forged
+# message, result and the attack's temporaries.
+_COPIES_PER_NODE = 8
 
 
+@dataclass(frozen=True)
 class Task:
-    def __init__(
-        self, config: Config, data: Dataset, model: FlatModel, shards: Sequence[np.ndarray]
-    ) -> None:
-        self.config, self.data, self.model, self.shards = config, data, model, shards
+    config: Config
+    data: Dataset
+    model: FlatModel
+    shards: Sequence[np.ndarray]
+    architecture: Chosen
+
+    def initial_models(self) -> Tensor:
+        """One row an honest node. With `init_std`, each draws its own trained parameters."""
+        models = self.model.initial.expand(len(self.shards), -1)
+        std, size = self.config.train.init_std, self.model.trained_size
+        if std is not None:
+            models = models.clone()
+            for rank, row in enumerate(models):
+                row[:size] = torch.from_numpy(
+                    stream(self.config.seed, "start", rank).normal(0, std, size)
+                )
+        return models
+
+    def fresh_model(self) -> Tensor:
+        """Another draw of the initial model."""
+        seed = seed_for(self.config.seed, "target")
+        module = build_module(self.architecture, self.data.shape, len(self.data.classes), seed)
+        survey(module, self.data, self.model.objective, seed)
+        return self.model.row_of(module.state_dict())
 
     def trainer(
         self, purpose: str, shards: Sequence[np.ndarray], nodes: Sequence[int] | None = None
@@ -52,32 +82,63 @@ class Task:
         return stratified(labels, ROOT_SET_SIZE, stream(self.config.seed, purpose))
 
 
+def build_task(
+    config: Config, model: Chosen, data: Dataset, shards: Sequence[np.ndarray], device: torch.device
+) -> Task:
+    """Refuses a model that does not fit the data, or the memory."""
+    on_device, objective = data.to(device), Classification(len(data.classes))
+    module = build_module(model, data.shape, len(data.classes), config.seed)
+    try:
+        seen = survey(module, on_device, objective, config.seed)
+    except InputError as misfit:
+        if data.standardised is None:
+            raise
+        try:
+            return build_task(config, model, data.standardised, shards, device)
+        except InputError as also:
+            raise InputError(f"With integers: {misfit} With floats: {also}") from None
+
+    nodes, batch_size = len(shards), config.train.batch_size
+    size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    at_once = min(nodes, torch.get_num_threads()) if device.type == "cpu" else nodes
+    activations = seen.activations * batch_size // SURVEYED_EXAMPLES
+    require_memory(
+        4 * (_COPIES_PER_NODE * nodes * size + 2 * at_once * activations)
+        + 512 * nodes * batch_size,
+        device,
+        f"A run of {nodes:,} honest nodes with {size:,} parameters and batches of {batch_size:,}",
+        "Use fewer nodes, a smaller model or a smaller train.batch_size.",
+    )
+    flat = FlatModel(module, seen, on_device, objective, batch_size, config.precision == "bf16")
+    return Task(config, on_device, flat, shards, model)
+
+
 class OwnData:
     """What rules such as Zeno and FLTrust may ask of the receivers' own training data."""
 
-    def __init__(self, task: Task, server: bool, guessed: bool = False) -> None:
-        """`guessed` gives the version of a local adversary, who has only samples like that data."""
+    def __init__(self, task: Task, ranks: Mapping[int, int] | None, guessed: bool) -> None:
+        """`ranks` has each receiver's, by node. Without them the receiver is a server.
+
+        `guessed` gives the version of a local adversary, who has only samples like that data.
+        """
         purpose = "guessed own data" if guessed else "own data"
         shards = task.stand_in_shards if guessed else task.shards
-        self._trainer = task.trainer(purpose, [task.root_set(purpose)] if server else shards)
-        self._steps = task.config.train.local_steps
-
-    def learning_rate(self, round: int) -> float:
-        return self._trainer.learning_rate(round)
+        self.trainer = task.trainer(purpose, shards if ranks else [task.root_set(purpose)])
+        self._ranks, self._steps = ranks or {}, task.config.train.local_steps
 
     def losses(self, round: int, ids: Sequence[int], models: Tensor) -> Tensor:
         """[r, k] of [r, k, d] models, on one minibatch a receiver and round."""
-        batches = self._trainer.batches
-        indices = batches.indices(round * self._steps)[list(ids)]
+        batches, model = self.trainer.batches, self.trainer.model
+        indices = batches.indices(round * self._steps)[[self._ranks.get(node, 0) for node in ids]]
         inputs, labels = batches.examples(indices.repeat_interleave(models.shape[1], dim=0))
-        logits = self._trainer.model.predict(
-            models.flatten(0, 1), inputs, (round + 1) * self._steps
-        )
-        losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        return losses.view(*models.shape[:2], -1).mean(2).double().nan_to_num(torch.inf, torch.inf)
+        predictions = model.predict(models.flatten(0, 1), inputs, (round + 1) * self._steps)
+        losses = torch.vmap(model.objective.loss)(predictions, labels) / labels.shape[1]
+        return losses.view(models.shape[:2]).double().nan_to_num(torch.inf, torch.inf)
 
-    def root_update(self, round: int, start: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """The server's own update. Its momentum is kept in `state`."""
-        if "momentum" not in state:
-            state["momentum"] = self._trainer.zero_momentum()
-        return self._trainer.train(start, state["momentum"], round)
+    def root_update(self, memory: dict[str, Any], round: int, start: Tensor) -> Tensor:
+        """The server's own update, trained once a round."""
+        if memory.get("round") != round:
+            optimizer = memory.get("optimizer") or self.trainer.init()
+            update = self.trainer.train(start, optimizer, round)
+            memory |= {"round": round, "optimizer": optimizer, "update": update}
+        return memory["update"]

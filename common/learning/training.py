@@ -1,4 +1,4 @@
-"""Local training: SGD on every node's row, the same for honest nodes, servers and adversaries."""
+"""Local training of every node's row, the same for honest nodes, servers and adversaries."""
 
 import functools
 import math
@@ -12,7 +12,9 @@ from common.compute.hardware import on_all_cores
 from common.config import Config
 from common.data import Split
 from common.learning.flat import FlatModel
-from common.learning.passes import Batch, Gradients, Loss, cross_entropy
+from common.learning.objectives import Loss
+from common.learning.optimizers import OptimizerState, learning_rate, optimizer_of
+from common.learning.passes import Batch, Gradients
 from common.streams import seeded_globals, stream, upload
 
 _STEPS_PER_DRAW = 64  # a stream is slow to open, so each serves this many minibatches
@@ -61,90 +63,84 @@ Poison = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Trainer:
+    """The local update of several nodes at once: `init` gives their state, and `train` a round."""
+
     def __init__(self, model: FlatModel, batches: Minibatches, config: Config) -> None:
-        self.model, self.batches = model, batches
-        self._settings, self._rounds = config.train, config.rounds
+        self.model, self.batches, self.optimizer = model, batches, optimizer_of(config.train)
+        self._config = config
         self._passes = self._plan_passes(len(batches.nodes))
 
-    def zero_momentum(self) -> Tensor:
-        return self.model.initial.new_zeros(len(self.batches.nodes), self.model.trained_size)
+    def init(self) -> OptimizerState:
+        weights = self.model.initial[: self.model.trained_size]
+        return self.optimizer.init(weights.expand(len(self.batches.nodes), -1))
+
+    def learning_rate(self, round: int) -> float:
+        return learning_rate(self._config.train, round, self._config.rounds)
 
     def train(
         self,
-        start: Tensor,
-        momentum: Tensor,
+        starts: Tensor,
+        state: OptimizerState,
         round: int,
         out: Tensor | None = None,
         poison: Poison | None = None,
-        loss: Loss = cross_entropy,
+        loss: Loss | None = None,
         steps: int | None = None,
     ) -> Tensor:
-        """Each node's model after one round of local steps. Updates `momentum` in place."""
-        updates = start.new_empty(start.shape) if out is None else out
-        count = steps or self._settings.local_steps
-        numbers = range(round * count, (round + 1) * count)
-        indices = [self.batches.indices(step) for step in numbers]
-        # Before the threads start, as the user's poison may draw from a global generator.
-        poisoned = poison and [_poisoned(poison, *self.batches.examples(each)) for each in indices]
-        rate = self.learning_rate(round)
+        """Each node's model after one round of local steps. Writes the next state over the last."""
+        updates = starts.new_empty(starts.shape) if out is None else out
+        count = steps or self._config.train.local_steps
+        indices = {s: self.batches.indices(s) for s in range(round * count, (round + 1) * count)}
+        poisoned = {}
+        if poison:  # before the threads start, as it may draw from a global generator
+            poisoned = {
+                s: _poisoned(poison, *self.batches.examples(it)) for s, it in indices.items()
+            }
+        rate, loss = self.learning_rate(round), self.model.loss_of_outputs(loss)
 
         def train_nodes(nodes: int | slice) -> None:
             # `.data` gives each view its own version counter: autograd would otherwise take
             # another thread's write to another row for a write to this one.
-            source, target = start[nodes].data, updates[nodes].data
-            for step, chosen in zip(numbers, indices, strict=True):
-                if poisoned:
-                    inputs, labels = (part[nodes] for part in poisoned[step - numbers.start])
+            source, target = starts[nodes].data, updates[nodes].data
+            own_state = {name: table[nodes] for name, table in state.items()}
+            for step, chosen in indices.items():
+                if poison:
+                    inputs, labels = (part[nodes] for part in poisoned[step])
                 else:
                     inputs, labels = self.batches.examples(chosen[nodes])
                 dropout = functools.partial(self.batches.dropout_streams, nodes, step)
                 gradients = self.model.gradients(source, Batch(inputs, labels, step, dropout, loss))
-                self._descend(gradients, momentum[nodes], rate, target)
+                self._descend(gradients, own_state, rate, target)
                 source = target
 
         if self.model.fast is None:
             for row, node in enumerate(self.batches.nodes):
                 with seeded_globals(self.batches.seed, self.batches.purpose, node, round):
                     train_nodes(row)
-        elif start.is_cpu:
+        elif starts.is_cpu:
             on_all_cores(train_nodes, self._passes)
         else:
             for nodes in self._passes:
                 train_nodes(nodes)
         return updates
 
-    def learning_rate(self, round: int) -> float:
-        progress = round / self._rounds
-        factors = {
-            "constant": 1.0,
-            "inverse_sqrt": 1 / math.sqrt(round + 1),
-            "cosine": (1 + math.cos(math.pi * progress)) / 2,
-            "step": 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
-        }
-        return self._settings.lr * factors[self._settings.schedule]
-
-    def _descend(self, gradients: Gradients, momentum: Tensor, rate: float, out: Tensor) -> None:
-        """torch.optim.SGD's step. Momentum is kept times (1 - m), so that one lerp updates it."""
-        layout, settings, weights = self.model.layout, self._settings, gradients.weights
+    def _descend(
+        self, gradients: Gradients, state: OptimizerState, rate: float, out: Tensor
+    ) -> None:
+        layout = self.model.layout
         if gradients.buffers:
             torch._foreach_copy_(layout.unpack(out)[layout.trained_tensors :], gradients.buffers)
             out = out[..., : layout.trained_size]
-        share, decay = 1 - settings.momentum, settings.weight_decay
-        averages = layout.unpack(momentum)
-        given = [gradient for gradient in gradients.values if gradient is not None]
-        if len(given) == len(averages):
-            torch._foreach_lerp_(averages, given, share)
-            if decay:
-                momentum.add_(weights, alpha=share * decay)
-            torch.add(weights, momentum, alpha=-rate / share, out=out)
-            return
-        out.copy_(weights)  # torch leaves a parameter without a gradient wholly alone
-        for weight, average, gradient in zip(
-            layout.unpack(out), averages, gradients.values, strict=True
-        ):
-            if gradient is not None:
-                average.lerp_(gradient.add(weight, alpha=decay), share)
-                weight.add_(average, alpha=-rate / share)
+        # torch.optim leaves a parameter without a gradient wholly alone.
+        pairs = [(out, gradients.weights), *((table, table) for table in state.values())]
+        kept = [
+            (layout.unpack(target)[position], layout.unpack(source)[position].clone())
+            for target, source in pairs
+            for position in gradients.unused
+        ]
+        self.optimizer.step(gradients.weights, gradients.values, state, rate, out)
+        for target, values in kept:
+            target.copy_(values)
 
     def _plan_passes(self, nodes: int) -> Sequence[int | slice]:
         """The nodes of each forward and backward pass."""

@@ -1,7 +1,7 @@
 """A few steps of a plain PyTorch loop: they show what learns, and judge every way of training."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from common.data import Split
 from common.errors import InputError, listing
 from common.learning.layout import Counter, Layout
 from common.learning.module_state import Snapshot, copied, leaves, locate, state_of
+from common.learning.objectives import Loss
 from common.learning.passes import Batch, FastPass, Gradients, PlainPass, backpropagate, evaluate
 from common.streams import global_generators, seeded_globals, stream
 
@@ -35,8 +36,10 @@ class _Step:
 class Trial:
     """Leaves the module as it found it."""
 
-    def __init__(self, module: nn.Module, data: Split, batch_size: int, drops: bool) -> None:
-        self._module, self._data, self._batch_size = module, data, batch_size
+    def __init__(
+        self, module: nn.Module, data: Split, batch_size: int, loss: Loss, drops: bool
+    ) -> None:
+        self._module, self._data, self._batch_size, self._loss = module, data, batch_size, loss
         self.initial = Snapshot(module)
         self._weights = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._weights:
@@ -56,9 +59,9 @@ class Trial:
         for _ in range(_STEPS):
             state = self._train(state, drops)
         self._last_state = state
-        self._logits = evaluate(module, self._steps[-1].batch.inputs)
+        self._outputs = evaluate(module, self._steps[-1].batch.inputs)
         module.train()
-        self._written |= dict.fromkeys(self.initial.written())
+        self._written |= dict.fromkeys(self.initial.written(beyond=self._written))
         self._counters = self._find_counters()
         if any(counter.matters for counter in self._counters.values()):
             self._watch_longer(drops)
@@ -83,10 +86,10 @@ class Trial:
                 warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop
                 untouched = global_generators(), final.clone(), batch.inputs.clone()
                 result = way.gradients(rows, batch)
-                logits = way.predict(final, batch.inputs, _STEPS)[node]
+                outputs = way.predict(final, batch.inputs, _STEPS)[node]
                 touched = not _agree((global_generators(), final, batch.inputs), untouched, 0)
             return (
-                not touched and self._matches(result, last, node) and _agree(logits, self._logits)
+                not touched and self._matches(result, last, node) and _agree(outputs, self._outputs)
             )
         except Exception:  # whatever a fast way cannot follow, the plain one can
             return False
@@ -107,7 +110,7 @@ class Trial:
                     [n for n in self.layout.scratch if n in lost] or self.layout.scratch
                 )
         inputs = self._steps[-1].batch.inputs
-        if not _agree(way.predict(self._row(self._last_state), inputs, _STEPS), self._logits):
+        if not _agree(way.predict(self._row(self._last_state), inputs, _STEPS), self._outputs):
             raise _carries_state(self.layout.scratch)
 
     def _train(self, before: dict[str, Any], drops: bool) -> dict[str, Any]:
@@ -117,7 +120,7 @@ class Trial:
         with seeded_globals(0, "trial", batch.step):
             self.mask_sizes = backpropagate(self._module, batch._replace(inputs=inputs), drops)
         self.edits_in_place |= versions != [t._version for t in (inputs, *self._weights.values())]
-        self._written |= dict.fromkeys(self.initial.written())
+        self._written |= dict.fromkeys(self.initial.written(beyond=self._written))
         after = self._copy_of_written()
         gradients = [None if p.grad is None else p.grad.to_dense() for p in self._weights.values()]
         self._steps.append(_Step(batch, before, after, gradients))
@@ -137,7 +140,9 @@ class Trial:
             with seeded_globals(0, "trial", step):
                 backpropagate(self._module, self._batch(step), drops)
             self._descend()
-        late = [name for name in self.initial.written() if name not in self._written]
+        late = [
+            name for name in self.initial.written(beyond=self._written) if name not in self._written
+        ]
         self._written |= dict.fromkeys(late)
         state = state_of(self._module)
         off_course = [
@@ -155,7 +160,11 @@ class Trial:
         chosen = stream(0, "trial", step).integers(len(self._data), size=self._batch_size)
         examples = self._data.take(chosen)
         return Batch(
-            examples.inputs, examples.labels, step, lambda: [stream(0, "trial masks", step)]
+            examples.inputs,
+            examples.labels,
+            step,
+            lambda: [stream(0, "trial masks", step)],
+            self._loss,
         )
 
     def _copy_of_written(self) -> dict[str, Any]:
@@ -212,15 +221,14 @@ class Trial:
         return self.layout.pack({**self.initial.values, **state})
 
     def _matches(self, result: Gradients, step: _Step, node: Any) -> bool:
-        def of_node(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
-            return [None if tensor is None else tensor[node] for tensor in tensors]
-
+        unpack = self.layout.unpack
+        gradients: list[Tensor | None] = list(unpack(result.values[node]))
+        for position in result.unused:
+            gradients[position] = None
         largest = max((g.nan_to_num().norm() for g in step.gradients if g is not None), default=0)
-        tensors = self.layout.unpack(result.weights[node])[: len(step.gradients)]
-        return _agree(
-            of_node(result.values), step.gradients, _GRADIENT_TOLERANCE, floor=1e-5 * largest
-        ) and _agree(
-            tensors + of_node(result.buffers), self.layout.unpack(self._row(step.after)), floor=1e-6
+        after = unpack(result.weights[node]) + [buffer[node] for buffer in result.buffers]
+        return _agree(gradients, step.gradients, _GRADIENT_TOLERANCE, 1e-5 * largest) and _agree(
+            after, unpack(self._row(step.after)), floor=1e-6
         )
 
 

@@ -24,8 +24,8 @@ from common.data.delimited import (
     rows_of,
     spellings,
 )
+from common.data.names import in_natural_order
 from common.errors import InputError
-from common.network.roster import in_natural_order
 
 Link = tuple[str, str, float, str]
 """From, to, weight, and where the file says so."""

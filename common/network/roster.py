@@ -1,18 +1,16 @@
 """Who takes part, by name, and which of them are Byzantine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from common.config import MAX_NODES, Threat
+from common.data.delimited import folded
 from common.errors import InputError, NotApplicable, listing, unknown
 
-
-def in_natural_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Numbers by value, then text, so that the order of a file's lines never matters."""
-    return tuple(
-        sorted(names, key=lambda n: (0, int(n), n) if n.isdecimal() else (1, n.casefold(), n))
-    )
+BYZANTINE = -1
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,19 @@ class Roster:
     def ranks(self) -> dict[int, int]:
         return {node: rank for rank, node in enumerate(self.honest)}
 
+    @property
+    def server(self) -> int:
+        """Its id comes after the clients'."""
+        return len(self.names)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """By id, a node's row in a table of models: its rank, 0 for the server, or BYZANTINE."""
+        return np.array([*(self.ranks.get(node, BYZANTINE) for node in range(self.server)), 0])
+
+    def describe(self, node: int) -> str:
+        return "the server" if node == self.server else f"node {self.names[node]}"
+
     @cached_property
     def honest_names(self) -> list[str]:
         return [self.names[node] for node in self.honest]
@@ -64,6 +75,19 @@ class Roster:
     @cached_property
     def byzantine_names(self) -> list[str]:
         return [self.names[node] for node in self.byzantine]
+
+    def require_sites(self, sites: Sequence[str], with_training_data: Sequence[str]) -> None:
+        nodes, trained = set(map(folded, self.names)), set(map(folded, with_training_data))
+        faults = []
+        if strays := [site for site in sites if folded(site) not in nodes]:
+            faults.append(f"Sites that are not nodes: {listing(strays)}.")
+        if empty := [name for name in self.honest_names if folded(name) not in trained]:
+            faults.append(f"Honest nodes without training data: {listing(empty)}.")
+        if sites and faults:
+            raise InputError(
+                f"{' '.join(faults)} Spell each site alike in the data and the graph. "
+                "Only nodes named in adversary.nodes need no data."
+            )
 
     def id_of(self, name: str, key: str) -> int:
         if name not in self.names:

@@ -1,64 +1,177 @@
-"""Who hears whom, and with what weight. FL is the wiring with one receiver, the server."""
+"""Who hears whom in one exchange, and with what weight. FL's server is one more node."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from common.aggregators.inbox import Inbox, Pool
-from common.network.roster import Roster
+from common.network.roster import BYZANTINE, Roster
+from common.streams import upload
 
-BYZANTINE = -1
 MOST_PAIRS = 2**22
+"""Distances between inputs that are held at once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Links:
+    """One entry for each direction of each link, and for each node that hears itself.
+
+    They are sorted by receiver, then by sender.
+    """
+
+    receivers: np.ndarray
+    senders: np.ndarray
+    strengths: np.ndarray | None
+    """A receiver's weights are in proportion to these. None stands for Metropolis weights."""
+
+    @classmethod
+    def around_server(cls, roster: Roster, sizes: np.ndarray) -> Self:
+        """Each client's downlink, then the uplinks, which weigh as `sizes`."""
+        clients, server = np.arange(roster.server), np.full(roster.server, roster.server)
+        return cls(
+            np.concatenate([clients, server]),
+            np.concatenate([server, clients]),
+            np.concatenate([np.ones(len(clients)), sizes]),
+        )
+
+    def select(self, kept: np.ndarray) -> "Links":
+        strengths = None if self.strengths is None else self.strengths[kept]
+        return Links(self.receivers[kept], self.senders[kept], strengths)
+
+    def weights(self) -> np.ndarray:
+        """Each receiver's sum to 1."""
+        receivers, senders = self.receivers, self.senders
+        if self.strengths is not None:
+            return self.strengths / np.bincount(receivers, self.strengths)[receivers]
+        inputs, is_own = np.bincount(receivers), receivers == senders
+        weights = ~is_own / np.maximum(inputs[receivers], inputs[senders])
+        return weights + is_own * (1 - np.bincount(receivers, weights)[receivers])
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """The links into the nodes that aggregate: in DL the honest ones, and in FL the server."""
+
+    roster: Roster
+    receivers: np.ndarray
+    senders: np.ndarray
+    weights: np.ndarray
+    device: torch.device
+
+    @classmethod
+    def of(cls, links: Links, roster: Roster, device: torch.device) -> Self:
+        to_server = links.receivers == roster.server
+        kept = to_server if to_server.any() else roster.rows[links.receivers] != BYZANTINE
+        return cls(
+            roster, links.receivers[kept], links.senders[kept], links.weights()[kept], device
+        )
+
+    @cached_property
+    def has_server(self) -> bool:
+        return self.roster.server in self.receivers[-1:]
+
+    @cached_property
+    def from_byzantine(self) -> np.ndarray:
+        return self.roster.rows[self.senders] == BYZANTINE
+
+    @cached_property
+    def byzantine_weights(self) -> np.ndarray:
+        """By the receiver's row."""
+        rows = self.roster.rows[self.receivers]
+        count = 1 if self.has_server else len(self.roster.honest)
+        return np.bincount(rows, self.weights * self.from_byzantine, minlength=count)
+
+    @cached_property
+    def exposed(self) -> list[int]:
+        """The rows of the receivers that hear a Byzantine node."""
+        return np.unique(self.roster.rows[self.receivers[self.from_byzantine]]).tolist()
+
+    @cached_property
+    def groups(self) -> list["Group"]:
+        _, firsts, inputs = np.unique(self.receivers, return_index=True, return_counts=True)
+        kinds = inputs * (self.roster.server + 1) + np.add.reduceat(
+            self.from_byzantine, firsts, dtype=int
+        )
+        return [
+            Group(self, firsts[kinds == kind, None] + np.arange(inputs[kinds == kind][0]))
+            for kind in dict.fromkeys(kinds.tolist())
+        ]
+
+    @cached_property
+    def inputs(self) -> list[dict[int, float]]:
+        """For each receiver, the weight of each node that it hears, itself included."""
+        inputs: dict[int, dict[int, float]] = {}
+        links = zip(self.receivers.tolist(), self.senders.tolist(), self.weights, strict=True)
+        for receiver, sender, weight in links:
+            inputs.setdefault(receiver, {})[sender] = float(weight)
+        return list(inputs.values())
+
+    @property
+    def edges(self) -> list[list[int]] | None:
+        """Each link once, whichever way it goes. None around a server."""
+        if self.has_server:
+            return None
+        once = (self.receivers < self.senders) | self.from_byzantine
+        return np.column_stack([self.receivers, self.senders])[once].tolist()
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Receivers with equally many inputs, and equally many Byzantine ones among them."""
+    """Receivers with equally many inputs, and equally many Byzantine ones, served in one call."""
 
-    ids: tuple[int, ...]
-    """The receivers' ranks; 0 for the server."""
-    senders: tuple[tuple[int, ...], ...]
-    """Each receiver's inputs in node order: an honest rank, or BYZANTINE."""
-    nodes: tuple[tuple[int, ...], ...]
-    """The same inputs by node id."""
-    shares: tuple[tuple[float, ...], ...]
-    server: bool
-    device: torch.device
+    wiring: Wiring
+    links: np.ndarray
+    """[r, n] positions in the wiring."""
 
     @cached_property
+    def ids(self) -> list[int]:
+        return self.wiring.receivers[self.links[:, 0]].tolist()
+
+    @cached_property
+    def senders(self) -> np.ndarray:
+        return self.wiring.senders[self.links]
+
+    @cached_property
+    def byzantine_links(self) -> np.ndarray:
+        return self.links[self.wiring.from_byzantine[self.links]].reshape(len(self.links), -1)
+
+    @property
+    def n(self) -> int:
+        return self.links.shape[1]
+
+    @property
     def byzantine_count(self) -> int:
-        return self.senders[0].count(BYZANTINE)
+        return self.byzantine_links.shape[1]
 
     @cached_property
-    def alike(self) -> bool:
-        """All receivers hear the same senders with the same weights."""
-        return len(set(zip(self.nodes, self.shares, strict=True))) == 1
-
-    @cached_property
-    def index(self) -> Tensor:
-        return torch.tensor(self.senders, device=self.device)
-
-    @cached_property
-    def weights(self) -> Tensor:
-        return torch.tensor(self.shares, dtype=torch.float64, device=self.device)
+    def hear_the_same(self) -> bool:
+        weights = self.wiring.weights[self.links]
+        return bool((self.senders == self.senders[0]).all() and (weights == weights[0]).all())
 
     @cached_property
     def rows(self) -> Tensor:
-        return torch.tensor(self.ids, device=self.device)
+        """[r] each receiver's row in a table of models."""
+        return upload(self.wiring.roster.rows[self.ids], self.wiring.device)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return upload(self.wiring.weights[self.links], self.wiring.device)
 
     @cached_property
     def own_column(self) -> Tensor | None:
-        return None if self.server else (self.index == self.rows[:, None]).byte().argmax(1, True)
+        """[r, 1] the input that comes from the receiver itself. A server has none."""
+        if self.wiring.has_server:
+            return None
+        is_own = self.senders == np.array(self.ids)[:, None]
+        return upload(is_own.argmax(1, keepdims=True), self.wiring.device)
 
     @cached_property
     def byzantine(self) -> Tensor:
         """[r, n] 1.0 at the Byzantine inputs."""
-        return (self.index == BYZANTINE).double()
+        return upload(self.wiring.from_byzantine[self.links].astype(float), self.wiring.device)
 
     @cached_property
     def byzantine_weight(self) -> Tensor:
@@ -67,118 +180,17 @@ class Group:
     @cached_property
     def honest_part(self) -> "Group":
         """The same receivers without the Byzantine inputs. The weights are not renormalised."""
-        kept = [
-            [column for column in zip(*row, strict=True) if column[0] != BYZANTINE]
-            for row in zip(self.senders, self.nodes, self.shares, strict=True)
-        ]
-        senders, nodes, shares = zip(*(zip(*row, strict=True) for row in kept), strict=True)
-        return Group(self.ids, senders, nodes, shares, self.server, self.device)
+        honest = ~self.wiring.from_byzantine[self.links]
+        return Group(self.wiring, self.links[honest].reshape(len(self.links), -1))
 
     @cached_property
     def first(self) -> "Group":
-        return self._select(slice(1))
+        return Group(self.wiring, self.links[:1])
 
     @cached_property
     def parts(self) -> list["Group"]:
         """So few receivers each that all distances between their inputs fit in memory."""
-        count = max(1, MOST_PAIRS // len(self.senders[0]) ** 2)
-        firsts = range(0, len(self.ids), count)
-        return [self._select(slice(i, i + count)) for i in firsts] if len(firsts) > 1 else [self]
-
-    def _select(self, rows: slice) -> "Group":
-        tables = (table[rows] for table in (self.ids, self.senders, self.nodes, self.shares))
-        return Group(*tables, self.server, self.device)  # type: ignore[call-arg, arg-type]
-
-    def index_with(self, first_message: int, shared: bool) -> Tensor:
-        """Pool rows, when forged messages follow from that row: one in all, or one a receiver."""
-        if (first_message, shared) not in self._indices:
-            own_message = 0 if shared else torch.arange(len(self.ids), device=self.device)[:, None]
-            forged = self.index.where(self.index != BYZANTINE, first_message + own_message)
-            self._indices[first_message, shared] = forged
-        return self._indices[first_message, shared]
-
-    @cached_property
-    def _indices(self) -> dict[tuple[int, bool], Tensor]:
-        return {}
-
-    def inbox(
-        self, pool: Pool, starts: Tensor, index: Tensor | None = None, **context: Any
-    ) -> Inbox:
-        """For gossip, the pool must begin with the honest updates in rank order."""
-        return Inbox(
-            pool,
-            self.index if index is None else index,
-            self.weights,
-            self.rows,
-            self.ids,
-            sender_ids=self.nodes,
-            centres=starts if self.server else pool.vectors[: len(starts)],
-            starts=starts,
-            own_column=self.own_column,
-            **context,
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Wiring:
-    roster: Roster
-    inputs: Sequence[Mapping[int, float]]
-    """For each receiver, the weight of each node that it hears, itself included."""
-    server: bool
-    device: torch.device
-
-    @cached_property
-    def groups(self) -> list[Group]:
-        members = defaultdict(list)
-        for receiver, inputs in enumerate(self.inputs):
-            nodes = tuple(sorted(inputs))
-            senders = tuple(self.roster.ranks.get(node, BYZANTINE) for node in nodes)
-            shares = tuple(inputs[node] for node in nodes)
-            members[len(senders), senders.count(BYZANTINE)].append(
-                (receiver, senders, nodes, shares)
-            )
-        tables = (tuple(zip(*rows, strict=True)) for rows in members.values())
+        size = max(1, MOST_PAIRS // self.n**2)
         return [
-            Group(ids, senders, nodes, shares, self.server, self.device)
-            for ids, senders, nodes, shares in tables
+            Group(self.wiring, self.links[i : i + size]) for i in range(0, len(self.links), size)
         ]
-
-    @cached_property
-    def byzantine_weights(self) -> list[float]:
-        ranks = self.roster.ranks
-        return [sum(w for node, w in inputs.items() if node not in ranks) for inputs in self.inputs]
-
-    @cached_property
-    def exposed(self) -> list[int]:
-        """The receivers next to a Byzantine node."""
-        return [receiver for receiver, weight in enumerate(self.byzantine_weights) if weight]
-
-    @cached_property
-    def order(self) -> Tensor:
-        """Each receiver's position when the groups are laid end to end."""
-        return torch.cat([group.rows for group in self.groups]).argsort()
-
-    @cached_property
-    def messages_sent(self) -> Counter[int | None]:
-        """Models that each node sends in a round, None being the server. Links carry both ways."""
-        sent: Counter[int | None] = Counter()
-        for rank, inputs in enumerate(self.inputs):
-            receiver = None if self.server else self.roster.honest[rank]
-            sent.update(node for node in inputs if node != receiver)
-            sent[receiver] += sum(self.server or node not in self.roster.ranks for node in inputs)
-        return sent
-
-    @property
-    def edges(self) -> list[tuple[int, int]] | None:
-        """The links that reach an honest node; None around a server."""
-        if self.server:
-            return None
-        pairs = (
-            (a, b)
-            for a, inputs in zip(self.roster.honest, self.inputs, strict=True)
-            for b in inputs
-        )
-        return [(a, b) for a, b in pairs if a < b or b not in self.roster.ranks]
-
-    def name_of(self, receiver: int) -> str:
-        return "the server" if self.server else f"node {self.roster.honest_names[receiver]}"

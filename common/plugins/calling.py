@@ -16,15 +16,32 @@ from common.plugins.loading import OWN_PACKAGES
 Object = TypeVar("Object")
 
 
-class Declaring:
-    """A declaration is about one class's code, so a subclass starts from the safe defaults."""
+def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
+    """Those that can be named, of a function, a class or a callable object."""
+    return _cached_parameters(target) if inspect.isclass(target) else _parameters(target)
 
-    def __init_subclass__(cls, defaults: Mapping[str, Any] | None = None) -> None:
-        if defaults is not None:
-            cls._safe_defaults = defaults  # type: ignore[attr-defined]
-        for name, value in cls._safe_defaults.items():  # type: ignore[attr-defined]
-            if name not in vars(cls):
-                setattr(cls, name, value)
+
+def _parameters(target: Any) -> dict[str, inspect.Parameter]:
+    # A subclass's own `__init__` counts, not the signature that pydantic gave its base.
+    lineage = target.__mro__ if inspect.isclass(target) else ()
+    builder = next((kind for kind in lineage if "__init__" in vars(kind)), object)
+    if builder is not object and "__signature__" not in vars(builder):
+        target = functools.partial(target.__init__, None)
+    return {
+        name: parameter
+        for name, parameter in inspect.signature(target).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+_cached_parameters: Any = functools.lru_cache(256)(_parameters)
+
+
+def reset_declarations(subclass: type, base: type, *names: str) -> None:
+    """A declaration is about one class's code, so a subclass starts from the safe defaults."""
+    for name in names:
+        if name not in vars(subclass):
+            setattr(subclass, name, getattr(base, name))
 
 
 def is_built_in(value: object) -> bool:
@@ -57,7 +74,7 @@ class PerReceiver:
         self.declared = target.func if isinstance(target, functools.partial) else target
         self.name = getattr(self.declared, "__name__", type(target).__name__)
         self.keeps_state = not inspect.isroutine(self.declared)
-        self.parameters = dict(list(inspect.signature(target).parameters.items())[1:])
+        self.parameters = dict(list(parameters_of(target).items())[1:])
 
     def __call__(
         self, first: Any, offered: Mapping[str, Callable[[], Any]], attributes: dict[str, Any]

@@ -3,23 +3,26 @@
 import contextlib
 import logging
 import signal
+import statistics
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import filelock
 import safetensors.torch
-import torch
 
+from common.catalog import is_plain
 from common.compute import hardware
+from common.config import Config
 from common.errors import NotApplicable, exit_as_failure
-from common.files import StorageError
+from common.files import StorageError, plain
 from common.inputs import Changed
 from common.run.plan import Plan
-from common.run.recorder import Recorder
+from common.run.recorder import History, Recorder
 from common.run.simulation import Simulation
+from common.run.state import State
 from common.store import checkpoint
 from common.store.results import (
     SCORED,
@@ -50,28 +53,55 @@ def stored_result(plan: Plan) -> Result | None:
     return None
 
 
+def runner_of(kind: type[Plan]) -> Callable[..., Result]:
+    def run_settings(
+        config: Config | Mapping[str, Any] | None = None, /, **settings: Any
+    ) -> Result:
+        """One run from Python, with the command line's keys: `run(train={"lr": 0.1})`."""
+        base = config if isinstance(config, Config) else Config.parse(config or {})
+        with exit_as_failure():
+            return run(kind(base.replace(settings)))
+
+    return run_settings
+
+
 def run(
-    plan: Plan, on_round: OnRound | None = None, simulation: Simulation | None = None
+    plan: Plan,
+    on_round: OnRound | None = None,
+    simulation: Simulation | None = None,
+    in_sweep: bool = False,
 ) -> Result:
-    """Bad input raises an InputError and writes nothing. A failure is recorded, then raised."""
+    """Bad input raises an InputError and writes nothing. A failure is recorded, then raised.
+
+    In a sweep, which goes on, both are recorded and returned.
+    """
     if result := stored_result(plan):
         return result
-    simulation = simulation or plan.simulation()
-    plan.require_unchanged()
-    with _exclusive(plan):
-        try:
-            if result := _whole_result(plan):  # by the process that held the lock
-                return result
-        except Damaged as damage:
-            log.warning("%s Running it again.", damage)
-        try:
-            with hardware.computing_on(plan.device), exit_as_failure():
-                return _Run(simulation, on_round).to_the_end()
-        except StorageError:
-            raise
-        except Exception as error:
+    has_begun = False
+    try:
+        with exit_as_failure(), hardware.computing_on(plan.device):
+            simulation = simulation or plan.simulation()
+            plan.require_unchanged()
+            with _exclusive(plan):
+                has_begun = True
+                return _stored_meanwhile(plan) or _Loop(plan, simulation, on_round).to_the_end()
+    except StorageError:
+        raise
+    except Exception as error:
+        if in_sweep:
+            return record_failure(plan, error)
+        if has_begun:
             record_failure(plan, error)
-            raise
+        raise
+
+
+def _stored_meanwhile(plan: Plan) -> Result | None:
+    """By the process that held the lock."""
+    try:
+        return _whole_result(plan)
+    except Damaged as damage:
+        log.warning("%s Running it again.", damage)
+        return None
 
 
 def _whole_result(plan: Plan) -> Result | None:
@@ -95,101 +125,113 @@ def record_failure(plan: Plan, error: Exception) -> Result:
         # A rerun for the models, or another command with this identity, must not cost a result.
         if (old := read_result(plan.folder)) and old.status in SCORED:
             return Result(plan.folder, summary, old.run)
-    return write_result(plan, summary)
+    return _store(plan, summary, {"edges": None, "hardware": None})
 
 
-class _Run:
-    def __init__(self, simulation: Simulation, on_round: OnRound | None) -> None:
-        self._simulation, self._plan, self._on_round = simulation, simulation.plan, on_round
-        self._recorder = Recorder(simulation)
-        self._checkpoint = self._plan.folder / "checkpoint.safetensors"
-        self._can_checkpoint = True
+def _store(plan: Plan, summary: dict[str, Any], facts: dict[str, Any], *files: Any) -> Result:
+    config = plain(plan.config.model_dump())
+    for key in ("dataset", "partition", "model", "aggregator", "attack"):  # defaults may change
+        options = getattr(plan, key).options.items()
+        config[key] |= {name: it for name, it in options if is_plain(it) and it == plain(it)}
+    run = {"settings": plan.settings, "names": plan.roster.names, **facts}
+    return write_result(plan.folder, summary | {"oracle": plan.oracle}, config, run, *files)
+
+
+class _Loop:
+    """Plays the rounds, and evaluates and saves between them."""
+
+    def __init__(self, plan: Plan, simulation: Simulation, on_round: OnRound | None) -> None:
+        self._plan, self._simulation, self._on_round = plan, simulation, on_round
+        self._checkpoint, self._can_checkpoint = plan.folder / "checkpoint.safetensors", True
+        self._state, history = self._resumed() or (simulation.initial_state(), History())
+        self._recorder = Recorder(plan, simulation, history)
         self._signals: list[int] = []
 
     def to_the_end(self) -> Result:
-        plan, simulation, recorder = self._plan, self._simulation, self._recorder
-        self._resume()
+        plan = self._plan
         with _noting_signals(self._signals):
-            simulation.host(self._play_rounds)
-        if self._signals and recorder.rounds < plan.config.rounds:
+            self._simulation.run(self._play_rounds)
+        state = self._state
+        if self._signals and state.round < plan.config.rounds:
             raise Interrupted(self._signals[0])
         try:
             plan.require_unchanged()
         except Changed:
             self._checkpoint.unlink(missing_ok=True)
             raise
-        edges = simulation.wiring_in(recorder.rounds - 1).edges
+        edges = self._simulation.schedule[state.round - 1].wiring.edges
+        facts = {"edges": edges, "hardware": hardware.describe(plan.device)}
         models = self._model_files() if plan.config.save_models else ()
-        result = write_result(plan, recorder.summary(), recorder.state["rows"], edges, models)
+        result = _store(
+            plan, self._recorder.summary(state), facts, self._recorder.history.rows, models
+        )
         for leftover in (self._checkpoint, *plan.folder.glob(".*.partial")):
             leftover.unlink(missing_ok=True)
         if self._signals:
             raise Interrupted(self._signals[0])
         return result
 
-    def _model_files(self) -> Iterator[tuple[str, bytes]]:
-        simulation = self._simulation
-        steps = self._recorder.rounds * simulation.config.train.local_steps
-        for name, row in zip(simulation.roster.honest_names, simulation.models, strict=True):
-            state = simulation.task.model.state_dict(row, steps)
-            yield model_file(name), safetensors.torch.save(state)
-
-    def _play_rounds(self) -> None:
-        simulation, recorder, config = self._simulation, self._recorder, self._plan.config
+    def _play_rounds(self, simulation: Simulation) -> None:
+        config, recorder, history = self._plan.config, self._recorder, self._recorder.history
         saved_at = clock = time.perf_counter()
-        untimed = 0
-        for round in range(recorder.rounds, config.rounds):
-            due = recorder.count_round(simulation.play(round))
-            saving = (
-                bool(self._signals) or time.perf_counter() - saved_at >= config.checkpoint_seconds
-            )
-            untimed += 1
+        while self._state.round < config.rounds:
+            self._state = state = simulation.play(self._state, recycle=True)
+            recorder.note_round(state)
+            saving = self._signals or time.perf_counter() - saved_at >= config.checkpoint_seconds
             # A GPU runs behind the host, so its rounds are timed when the host must wait anyway.
-            if simulation.models.is_cpu or due or saving:
-                if simulation.models.is_cuda:
-                    torch.cuda.synchronize(self._plan.device)
-                recorder.state["seconds"] += [(time.perf_counter() - clock) / untimed] * untimed
-                untimed, clock = 0, time.perf_counter()
+            timed = state.models.is_cpu or saving or recorder.is_due(state)
+            if timed:
+                hardware.synchronize(self._plan.device)
+                count, seconds = (
+                    state.round - len(history.round_seconds),
+                    time.perf_counter() - clock,
+                )
+                history.round_seconds += [seconds / count] * count
+                clock = time.perf_counter()
             accuracy = None
-            if due:
-                rows = recorder.evaluate()
-                accuracy = sum(row["accuracy"] for row in rows) / len(rows)
-                recorder.state["evaluating"] += time.perf_counter() - clock
-                if recorder.beyond_recovery():
+            if recorder.is_due(state):
+                accuracy = statistics.fmean(row["accuracy"] for row in recorder.evaluate(state))
+                history.evaluation_seconds += time.perf_counter() - clock
+                if recorder.beyond_recovery(state):
                     return
-            if saving and recorder.rounds < config.rounds:
+            if saving and state.round < config.rounds:
                 self._save()
                 saved_at = time.perf_counter()
                 if self._signals:
                     return
             if self._on_round:
-                self._on_round(recorder.rounds, accuracy)
-            if not untimed:
+                self._on_round(state.round, accuracy)
+            if timed:
                 clock = time.perf_counter()
 
+    def _model_files(self) -> Iterator[tuple[str, bytes]]:
+        model, steps = (
+            self._simulation.task.model,
+            self._state.round * self._plan.config.train.local_steps,
+        )
+        for name, row in zip(self._plan.roster.honest_names, self._state.models, strict=True):
+            yield model_file(name), safetensors.torch.save(model.state_dict(row, steps))
+
     def _save(self) -> None:
-        if not self._can_checkpoint:
-            return
         try:
-            state = {"simulation": self._simulation.state(), "recorder": self._recorder.state}
-            checkpoint.save(self._checkpoint, state | {"models": self._simulation.models})
+            if self._can_checkpoint:
+                checkpoint.save(self._checkpoint, [vars(self._state), vars(self._recorder.history)])
         except checkpoint.Unsaveable as error:
             self._can_checkpoint = False
             log.warning(
                 "No checkpoints: the run's state holds %s. If stopped, it starts over.", error
             )
 
-    def _resume(self) -> None:
+    def _resumed(self) -> tuple[State, History] | None:
         if not self._checkpoint.exists():
-            return
+            return None
         try:
-            saved: dict[str, Any] = checkpoint.load(self._checkpoint, self._plan.device)
+            state, history = checkpoint.load(self._checkpoint, self._plan.device)
         except Damaged as damage:
             log.warning("%s Starting this run over.", damage)
-            return
-        self._simulation.restore(saved["models"], saved["simulation"])
-        self._recorder.state = saved["recorder"]
-        log.info("Resuming from round %d.", self._recorder.rounds)
+            return None
+        log.info("Resuming from round %d.", state["round"])
+        return State(**state), History(**history)
 
 
 @contextlib.contextmanager

@@ -1,240 +1,287 @@
 """A run before it starts: its settings resolved, and the identity of its result."""
 
-import hashlib
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
-from common.aggregators import (
-    AGGREGATORS,
-    PRE_AGGREGATORS,
-    Aggregator,
-    build_aggregator,
-)
-from common.attacks import ATTACKS, build_attack
-from common.catalog import label
+from common.aggregators import AGGREGATORS, PRE_AGGREGATORS, Aggregator, build_aggregator
+from common.aggregators.defence import Defence
+from common.attacks import ATTACKS, Attack, build_attack
+from common.attacks.adversary import Adversary, build_adversary
+from common.catalog import Catalog, Chosen
 from common.compute import hardware
 from common.config import Config
-from common.data import DATASETS, Dataset, Outline, load_dataset
+from common.data import DATASETS, Dataset, Outline, load_dataset, outline_of
 from common.data.delimited import folded
 from common.data.partition import PARTITIONS
 from common.errors import InputError, listing
 from common.files import plain
-from common.inputs import Changed, Readings, code_digest, content_digest, once, pinned
+from common.inputs import Changed, Readings, content_digest, current_readings, once, pinned
 from common.learning.models import MODELS, loaded_weights_digest
+from common.learning.task import OwnData, Task, build_task
+from common.network.channels import Channel
 from common.network.graph_file import GraphFile, read_graph
 from common.network.roster import Roster
-from common.network.wiring import Wiring
+from common.network.schedule import Schedule
+from common.network.wiring import Links
+from common.run.simulation import Simulation
+from common.store import identity
 from common.streams import stream
 
-if TYPE_CHECKING:
-    from common.run.simulation import Simulation
+
+def chosen_from(catalog: Catalog) -> "cached_property[Chosen]":
+    return cached_property(lambda plan: catalog.choose(getattr(plan.config, catalog.key)))
 
 
-# Code that shows, stores or schedules results, and so cannot change one.
-_WITHOUT_EFFECT = {
-    *("cli", "command", "display", "errors", "files", "launchers", "main", "memory"),
-    *("picture", "progress", "results", "entry", "sweep", "check"),
-}
+@dataclass(frozen=True, eq=False)
+class Plan(abc.ABC):
+    """Making one is cheap, and refuses whatever is misspelt. `simulation` checks the rest."""
 
-
-def source_digest(root: Path) -> str:
-    files = (file for package in ("common", "dl", "fl") for file in (root / package).rglob("*.py"))
-    return code_digest(f.read_bytes() for f in sorted(files) if f.stem not in _WITHOUT_EFFECT)
-
-
-# At import, so that an edit during a sweep cannot mislabel its results.
-SOURCE = source_digest(Path(__file__).parents[2])
-
-
-@dataclass(frozen=True)
-class PortablePlan:
-    """A plan on its way to another process, with all that was read to make it."""
-
-    kind: "type[Simulation]"
     config: Config
-    readings: Readings
-    folder: Path
+    readings: Readings = field(default_factory=current_readings, repr=False)
+    """The files and code as they were read for the identity."""
 
-    def plan(self, changes: Mapping[str, Any] | None = None) -> "Plan":
+    setting: ClassVar[str]
+    catalog: ClassVar[Catalog]
+    """The choice that only this setting has: a topology, or a strategy."""
+
+    dataset = chosen_from(DATASETS)
+    partition = chosen_from(PARTITIONS)
+    model = chosen_from(MODELS)
+    aggregator = chosen_from(AGGREGATORS)
+    attack = chosen_from(ATTACKS)
+
+    def __post_init__(self) -> None:
         with pinned(self.readings):
-            plan = Plan(self.kind, self.config.replace(changes or {}))
-        if plan.folder != self.folder:
-            raise Changed("The benchmark's code, or a module that a plug-in imports,")
-        return plan
+            _ = self.folder, self.notes  # which between them resolve everything
 
+    @abc.abstractmethod
+    def links(self) -> Links:
+        """With the Byzantine nodes."""
 
-class Plan:
-    """Cheap to make, and refuses whatever is misspelt. `simulation` checks the rest."""
+    @abc.abstractmethod
+    def _simulation(self, *parts: Any) -> Simulation: ...
 
-    def __init__(self, kind: "type[Simulation]", config: Config) -> None:
-        self.kind, self.config = kind, config
-        with pinned() as self._readings:
-            self._resolve(kind, config)
+    # What the settings mean
 
-    def _resolve(self, kind: "type[Simulation]", config: Config) -> None:
-        self.partition = PARTITIONS.choose(config.partition)
-        self.model = MODELS.choose(config.model)
-        self.aggregator = AGGREGATORS.choose(config.aggregator)
-        self.pre = [PRE_AGGREGATORS.choose(choice) for choice in config.pre]
-        self.attack = ATTACKS.choose(config.attack)
-        self.dataset = DATASETS.choose(config.dataset)
-        self.transport = kind.catalog.choose(getattr(config, kind.catalog.key))
-        """The topology in DL, the strategy in FL."""
-        self.graph_file = _graph_file(config)
-        self.device = hardware.device_named(config.device)
+    @cached_property
+    def pre(self) -> list[Chosen]:
+        return [PRE_AGGREGATORS.choose(choice) for choice in self.config.pre]
 
-        self.data = data = once(self.dataset(), lambda: Outline.of(load_dataset(self.dataset())))
-        self.sites = data.sites
-        self.roster = _roster(config, data, self.graph_file)
-        self.attacked = self.attack.name != "none" and bool(self.roster.byzantine)
-        self.mixing = config.mixing or (
-            "file" if self.graph_file and self.graph_file.weighted else "uniform"
-        )
-        built_f = (
-            self.aggregator.target.f if isinstance(self.aggregator.target, Aggregator) else None
-        )
-        self.f = next(
-            f for f in (_given_f(config), built_f, len(self.roster.byzantine)) if f is not None
-        )
-        rule = self.new_rule()
-        self.uses_f = rule.uses_f or any(stage().uses_f for stage in self.pre)
-        self.oracle = rule.oracle or (self.uses_f and self.f == "oracle")
-        attack = build_attack(self.attack, config.epsilon)
-        self.epsilon = getattr(attack, "epsilon", None)
+    @cached_property
+    def data(self) -> Outline:
+        return once(self.dataset(), lambda: outline_of(self.dataset()))
 
-        self.notes = [*data.notes, *(self.graph_file.notes if self.graph_file else ())]
-        if rule.stateful and self.aggregator.source and "bucketing" in [s.name for s in self.pre]:
-            self.notes.append(
-                "Bucketing draws new groups each round, so a rule's state cannot follow a sender."
+    @cached_property
+    def device(self) -> torch.device:
+        return hardware.device_named(self.config.device)
+
+    @cached_property
+    def graph_file(self) -> GraphFile | None:
+        """It also names the nodes of an FL run."""
+        topology = self.config.topology
+        if topology.name != "file":
+            return None
+        if "path" not in topology.options:
+            raise InputError("topology=file needs topology.path=...")
+        path = str(topology.options["path"])
+        return once(("graph", path), lambda: read_graph(path))
+
+    @cached_property
+    def roster(self) -> Roster:
+        """The nodes of the graph file, else those named, else the sites, else numbered ones."""
+        names = self.graph_file.names if self.graph_file else self.config.nodes
+        if isinstance(names, int):
+            names = self.data.sites or tuple(map(str, range(names)))
+        roster = Roster.of(names, self.config.adversary)
+        roster.require_sites(self.data.sites, self.data.training_sites)
+        return roster
+
+    @property
+    def attacked(self) -> bool:
+        return self.attack.name != "none" and bool(self.roster.byzantine)
+
+    @property
+    def mixing(self) -> str:
+        weighted = self.graph_file and self.graph_file.weighted
+        return self.config.mixing or ("file" if weighted else "uniform")
+
+    @cached_property
+    def f(self) -> Any:
+        """As given, else as the rule was built, else the number of Byzantine nodes."""
+        f, rule = self.config.aggregator.options.get("f"), self.aggregator.target
+        if f not in (None, "oracle") and not (type(f) is int and f >= 0):
+            raise InputError(
+                f"aggregator.f={f} is not valid. Expected: a whole number from 0, or oracle."
             )
-        if self.attacked and attack.note:
-            self.notes.append(attack.note)
-        settings = kind.settle(self, self._shared_settings(data))
-        self.settings: dict[str, Any] = plain(settings)
-        # Hashed as they are, since `plain` makes inf, nan and null all alike.
-        identity = json.dumps(settings, sort_keys=True, default=label)
-        digest = hashlib.sha256(identity.encode()).hexdigest()
-        self.folder = Path(config.out).expanduser() / f"{self._readable_name()}-{digest[:12]}"
-        if unused := self._unused_keys():
-            self.notes.append(f"Not used by this run: {listing(unused)}.")
+        if f is None and isinstance(rule, Aggregator):
+            f = rule.f
+        return len(self.roster.byzantine) if f is None else f
 
-    def load_data(self) -> Dataset:
-        data = load_dataset(self.dataset())
-        if data.checksum != self.data.checksum:
-            raise Changed("The data")
-        return data
+    @cached_property
+    def uses_f(self) -> bool:
+        return any(stage.uses_f for stage in [self.new_rule(), *self._new_pre()])
 
-    def portable(self) -> PortablePlan:
-        return PortablePlan(self.kind, self.config, self._readings, self.folder)
+    @cached_property
+    def oracle(self) -> bool:
+        return self.new_rule().oracle or (self.uses_f and self.f == "oracle")
+
+    @cached_property
+    def epsilon(self) -> float | str | None:
+        return getattr(self._new_attack(), "epsilon", None)
+
+    # The identity
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Only what affects the result, so that runs that are the same are stored once."""
+        return plain(self._settings())
+
+    @cached_property
+    def folder(self) -> Path:
+        # Not from the plain settings, in which inf, nan and null are all alike.
+        return Path(self.config.out).expanduser() / identity.folder_name(self._settings())
+
+    @cached_property
+    def notes(self) -> list[str]:
+        unused = self._unused_keys()
+        return self._notes() + ([f"Not used by this run: {listing(unused)}."] if unused else [])
+
+    def portable(self) -> "PortablePlan":
+        return PortablePlan(type(self), self.config, self.readings, self.folder)
 
     def require_unchanged(self) -> None:
         """Whatever plug-ins read for themselves must still be what was hashed."""
-        for chosen in (self.model, self.aggregator, self.attack, self.transport):
+        for chosen in self._choices():
             for path, digest in chosen.files.items():
                 if content_digest(path) != digest:
                     raise Changed(path)
         if self._weights_digest() != self.settings["model"].get("weights"):
             raise Changed(f"What model={self.model.name} loads")
 
-    def _weights_digest(self) -> str | None:
-        if not (self.model.source and isinstance(self.config.model.name, str)):
-            return None
-        try:
-            return loaded_weights_digest(self.model, self.data.shape, self.data.classes)
-        except (Exception, SystemExit):  # the plug-in's own fault, which its run will record
-            return None
+    # The run's parts
 
-    def site_of_each_node(self) -> dict[int, int]:
-        position = {folded(site): index for index, site in enumerate(self.sites)}
-        names = map(folded, self.roster.names)
-        return {node: position[name] for node, name in enumerate(names) if name in position}
+    def simulation(self) -> Simulation:
+        """Checks everything that can be checked before training."""
+        with hardware.computing_on(self.device):
+            data = self.load_data()
+            if not len(getattr(data, self.config.eval.split)):
+                raise InputError(
+                    "eval.split=validation needs examples: set dataset.validation=0.1."
+                )
+            task = build_task(self.config, self.model, data, self.shards(), self.device)
+            schedule = self.schedule(self.links())
+            defence = self._new_defence(task, schedule)
+            defence.require_inputs(
+                schedule.full.wiring
+            )  # so a control runs if its attacked run does
+            adversary = self._new_adversary(task, schedule) if self.attacked else None
+            return self._simulation(task, schedule, Channel(), defence, adversary)
+
+    def load_data(self) -> Dataset:
+        data = load_dataset(self.dataset())
+        if outline_of(self.dataset()).checksum != self.data.checksum:
+            raise Changed("The data")
+        return data
 
     def shards(self) -> list[np.ndarray]:
         """Each honest node's training examples."""
         train, honest = self.load_data().train, self.roster.honest
-        if sites := self.site_of_each_node():
-            return [np.flatnonzero(train.sites == sites[node]) for node in honest]
+        if self.data.sites:
+            return [np.flatnonzero(train.sites == self.site_of(node)) for node in honest]
         if len(train) < len(honest):
             raise InputError(
-                f"{len(train):,} training examples cannot fill {len(honest):,} "
-                "honest nodes. Use fewer."
+                f"{len(train):,} training examples cannot fill {len(honest):,} honest nodes. "
+                "Use fewer."
             )
         rng = stream(self.config.seed, "partition")
         return self.partition.call_with(labels=train.labels.numpy(), nodes=len(honest), rng=rng)
 
+    def site_of(self, node: int) -> int:
+        """Its position among the sites, or -1."""
+        return self._site_positions.get(folded(self.roster.names[node]), -1)
+
     @cached_property
-    def sizes(self) -> dict[int, float]:
+    def sizes(self) -> np.ndarray:
         """Each node's training examples. A Byzantine node without a site counts as average."""
-        honest = [len(shard) for shard in self.shards()]
-        held = self.load_data().train.sites.bincount(minlength=len(self.sites)).tolist()
-        known = {node: held[site] for node, site in self.site_of_each_node().items()}
-        byzantine = {
-            node: known.get(node) or sum(honest) / len(honest) for node in self.roster.byzantine
-        }
-        return byzantine | dict(zip(self.roster.honest, honest, strict=True))
+        honest, sites = [len(shard) for shard in self.shards()], self.load_data().train.sites
+        sizes = np.empty(len(self.roster.names))
+        sizes[list(self.roster.honest)] = honest
+        for node in self.roster.byzantine:
+            sizes[node] = int((sites == self.site_of(node)).sum()) or np.mean(honest)
+        return sizes
 
-    def weight_of(self, node: int) -> float:
+    def node_weights(self) -> np.ndarray:
         """Before normalising, in a server's or a neighbour's mean."""
-        return self.sizes[node] if self.mixing == "size" else 1.0
+        return self.sizes if self.mixing == "size" else np.ones(len(self.roster.names))
 
-    def server_wirings(self, weigh: Callable[[int], float] | None = None) -> tuple[Wiring, Wiring]:
-        """With and without the Byzantine nodes."""
-        weight_of = weigh or self.weight_of
+    def server_links(self) -> Links:
+        return Links.around_server(self.roster, self.node_weights())
 
-        def hearing(nodes: Sequence[int]) -> Wiring:
-            total = sum(map(weight_of, nodes))
-            return Wiring(
-                self.roster,
-                [{node: weight_of(node) / total for node in nodes}],
-                True,
-                self.device,
-            )
-
-        return hearing(range(len(self.roster.names))), hearing(self.roster.honest)
+    def schedule(self, links: Links) -> Schedule:
+        joins = self.config.adversary.start if self.attacked else None
+        return Schedule(self.roster, links, self.device, joins)
 
     def new_rule(self) -> Aggregator:
-        return build_aggregator(
-            self.aggregator, len(self.roster.byzantine) if self.f == "oracle" else self.f
+        f = len(self.roster.byzantine) if self.f == "oracle" else self.f
+        return build_aggregator(self.aggregator, f)
+
+    def _new_pre(self) -> list[Any]:
+        return [stage() for stage in self.pre]
+
+    def _new_attack(self) -> Attack:
+        return build_attack(self.attack, self.config.epsilon)
+
+    def _new_defence(self, task: Task, schedule: Schedule, guessed: bool = False) -> Defence:
+        rule, ranks = self.new_rule(), None if schedule.has_server else self.roster.ranks
+        data = OwnData(task, ranks, guessed) if rule.reads_data else None
+        f = self.f if self.uses_f else 0
+        return Defence(rule, self._new_pre(), f, self.config.seed, self.config.rounds, data)
+
+    def _new_adversary(self, task: Task, schedule: Schedule) -> Adversary:
+        threat = self.config.adversary
+        pretends = threat.consistent and not schedule.has_server
+        faced = self.schedule(self.server_links()) if pretends else schedule
+
+        def copy_of_defence(of: Schedule) -> Defence:
+            return self._new_defence(task, of, guessed=threat.knowledge == "local")
+
+        return build_adversary(
+            self._new_attack(), self.attack.name, task, schedule, faced, copy_of_defence
         )
 
-    def simulation(self) -> "Simulation":
-        with hardware.computing_on(self.device):
-            return self.kind(self)
-
-    def _shared_settings(self, data: Outline) -> dict[str, Any]:
-        """Only what affects the result, so that runs that are the same are stored once."""
-        config, threat = self.config, self.config.adversary
+    def _settings(self) -> dict[str, Any]:
+        config, threat, roster = self.config, self.config.adversary, self.roster
         dataset = {key: value for key, value in self.dataset.settings().items() if key != "root"}
         for key in {"path", "test_path"} & dataset.keys():  # the content counts, not the place
             dataset[key] = dataset[key] and Path(dataset[key]).name
-        weights = once(repr([self.model.settings(), data]), self._weights_digest)
-        numbered = self.roster.names == tuple(map(str, range(len(self.roster.names))))
+        weights = once(repr([self.model.settings(), self.data]), self._weights_digest)
+        numbered = roster.names == tuple(map(str, range(len(roster.names))))
+        every = config.eval.every or max(1, config.rounds // 10)
         settings: dict[str, Any] = {
-            "setting": self.kind.setting,
+            "setting": self.setting,
             "seed": config.seed,
             "rounds": config.rounds,
-            "nodes": len(self.roster.names) if numbered else self.roster.names,
-            "dataset": dataset | {"checksum": data.checksum},
-            "partition": {"name": "sites"} if data.sites else self.partition.settings(),
+            "nodes": len(roster.names) if numbered else roster.names,
+            "dataset": dataset | {"checksum": self.data.checksum},
+            "partition": {"name": "sites"} if self.data.sites else self.partition.settings(),
             "model": self.model.settings() | ({"weights": weights} if weights else {}),
             "train": config.train.model_dump(),
             "mixing": self.mixing,
             "aggregator": self.aggregator.settings() | ({"f": self.f} if self.uses_f else {}),
             "pre": [stage.settings() for stage in self.pre],
             "attack": {"name": "none"},
-            "adversary": {"nodes": self.roster.byzantine_names},
-            "eval": config.eval.model_dump()
-            | {"every": config.eval.every or max(1, config.rounds // 10)},
+            "adversary": {"nodes": roster.byzantine_names},
+            "eval": config.eval.model_dump() | {"every": every},
             "device": self.device.type,
             "precision": config.precision,
-            "source": SOURCE,
+            "source": identity.SOURCE,
         }
         if self.attacked:
             settings["attack"] = self.attack.settings()
@@ -243,17 +290,22 @@ class Plan:
                 settings["epsilon"] = self.epsilon
         return settings
 
-    def _readable_name(self) -> str:
-        keys = ("topology", "strategy", "aggregator", "attack", "dataset", "model")
-        names = [
-            self.settings[key]["name"].rpartition(":")[2] for key in keys if key in self.settings
-        ]
-        words = [re.sub(r"\W+", "_", name, flags=re.ASCII)[-24:] for name in names]
-        return "-".join([self.kind.setting, *words, f"seed{self.config.seed}"])
+    def _notes(self) -> list[str]:
+        notes = [*self.data.notes, *(self.graph_file.notes if self.graph_file else ())]
+        buckets = any(stage.name == "bucketing" for stage in self.pre)
+        if buckets and self.aggregator.source and self.new_rule().stateful:
+            notes.append(
+                "Bucketing draws new groups each round, so a rule's state cannot follow a sender."
+            )
+        attack = self._new_attack()
+        return notes + ([attack.note] if self.attacked and attack.note else [])
+
+    def _choices(self) -> list[Chosen]:
+        own_choice = getattr(self, self.catalog.key)
+        return [self.dataset, self.partition, self.model, self.aggregator, self.attack, own_choice]
 
     def _unused_keys(self) -> list[str]:
-        choices = [self.dataset, self.partition, self.model, self.aggregator, self.attack]
-        keys = [key for choice in (*choices, self.transport) for key in choice.unused]
+        keys = [key for choice in self._choices() for key in choice.unused]
         if self.pre:
             keys += sorted(set.intersection(*(set(stage.unused) for stage in self.pre)))
         if self.uses_f and "aggregator.f" in keys:
@@ -264,44 +316,30 @@ class Plan:
             keys.append("epsilon")
         return keys
 
+    def _weights_digest(self) -> str | None:
+        if not (self.model.source and isinstance(self.config.model.name, str)):
+            return None
+        try:
+            return loaded_weights_digest(self.model, self.data.shape, self.data.classes)
+        except (Exception, SystemExit):  # the plug-in's own fault, which its run will record
+            return None
 
-def _given_f(config: Config) -> Any:
-    f = config.aggregator.options.get("f")
-    if f not in (None, "oracle") and not (type(f) is int and f >= 0):
-        raise InputError(
-            f"aggregator.f={f} is not valid. Expected: a whole number from 0, or oracle."
-        )
-    return f
-
-
-def _graph_file(config: Config) -> GraphFile | None:
-    if config.topology.name != "file":
-        return None
-    if "path" not in config.topology.options:
-        raise InputError("topology=file needs topology.path=...")
-    path = str(config.topology.options["path"])
-    return once(("graph", path), lambda: read_graph(path))
+    @cached_property
+    def _site_positions(self) -> dict[str, int]:
+        return {folded(site): position for position, site in enumerate(self.data.sites)}
 
 
-def _roster(config: Config, data: Outline, graph: GraphFile | None) -> Roster:
-    """The nodes are those of the graph file, else those named, else the sites, else numbered."""
-    if graph:
-        names = graph.names
-    elif isinstance(config.nodes, tuple):
-        names = config.nodes
-    else:
-        names = data.sites or tuple(map(str, range(config.nodes)))
-    roster = Roster.of(names, config.adversary)
-    if data.sites:
-        trained = set(map(folded, data.training_sites))
-        known = set(map(folded, names))
-        strays = [site for site in data.sites if folded(site) not in known]
-        empty = [name for name in roster.honest_names if folded(name) not in trained]
-        faults = [f"Sites that are not nodes: {listing(strays)}."] * bool(strays)
-        faults += [f"Honest nodes without training data: {listing(empty)}."] * bool(empty)
-        if faults:
-            raise InputError(
-                f"{' '.join(faults)} Spell each site alike in the data and the graph. "
-                "Only nodes named in adversary.nodes need no data."
-            )
-    return roster
+@dataclass(frozen=True)
+class PortablePlan:
+    """A plan on its way to another process, with all that was read to make it."""
+
+    kind: type[Plan]
+    config: Config
+    readings: Readings
+    folder: Path
+
+    def plan(self, changes: Mapping[str, Any] | None = None) -> Plan:
+        plan = self.kind(self.config.replace(changes or {}), self.readings)
+        if plan.folder != self.folder:
+            raise Changed("The benchmark's code, or a module that a plug-in imports,")
+        return plan

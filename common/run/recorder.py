@@ -3,167 +3,151 @@
 import functools
 import math
 import statistics
-from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from common.errors import listing
 from common.learning import evaluation
-from common.network.wiring import Wiring
+from common.run.plan import Plan
 from common.run.simulation import Simulation
+from common.run.state import State
 from common.streams import stratified, stream
 
 
+@dataclass
+class History:
+    """What has been measured so far. It is checkpointed beside the state."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """Of metrics.csv."""
+    round_seconds: list[float] = field(default_factory=list)
+    evaluation_seconds: float = 0.0
+    accepted: Any = 0.0
+    accepted_rounds: int = 0
+    """The sum of `State.accepted` since the last evaluation, and over how many rounds."""
+    why_diverged: str | None = None
+
+
 class Recorder:
-    def __init__(self, simulation: Simulation) -> None:
-        self._simulation, config = simulation, simulation.config
-        self._held_out = getattr(simulation.task.data, config.eval.split)
-        strata = self._held_out.sites * len(simulation.task.data.classes) + self._held_out.labels
-        chosen = stratified(strata.cpu().numpy(), config.eval.samples, stream(0, "evaluation"))
+    def __init__(self, plan: Plan, simulation: Simulation, history: History) -> None:
+        self._plan, self._simulation, self.history = plan, simulation, history
+        data, settings = simulation.task.data, plan.config.eval
+        self._held_out = getattr(data, settings.split)
+        strata = self._held_out.sites * len(data.classes) + self._held_out.labels
+        chosen = stratified(strata.cpu().numpy(), settings.samples, stream(0, "evaluation"))
         self._sample = self._held_out.take(chosen)
-        self._every = simulation.plan.settings["eval"]["every"]
-        self.state: dict[str, Any] = {"rounds": 0, "rows": [], "seconds": [], "evaluating": 0.0}
-        self.state |= {"accepted": 0.0, "accepted_rounds": 0}
 
-    @property
-    def rounds(self) -> int:
-        return self.state["rounds"]
+    def is_due(self, state: State) -> bool:
+        every = self._plan.settings["eval"]["every"]
+        return state.round % every == 0 or state.round == self._plan.config.rounds
 
-    def count_round(self, accepted: Tensor | None) -> bool:
-        """Returns whether an evaluation is due."""
-        self.state["rounds"] += 1
-        if accepted is not None:
-            self.state["accepted"] = self.state["accepted"] + accepted
-            self.state["accepted_rounds"] += 1
-        return self.rounds % self._every == 0 or self.rounds == self._simulation.config.rounds
+    def note_round(self, state: State) -> None:
+        if state.accepted is not None:
+            self.history.accepted = self.history.accepted + state.accepted
+            self.history.accepted_rounds += 1
 
-    def evaluate(self) -> list[dict[str, Any]]:
-        simulation, state = self._simulation, self.state
-        models, roster = simulation.models, simulation.roster
-        data = self._held_out if self.rounds == simulation.config.rounds else self._sample
-        site_of = simulation.plan.site_of_each_node()
-        sites = [site_of[node] for node in roster.honest] if site_of else None
+    def evaluate(self, state: State) -> list[dict[str, Any]]:
+        plan, history, models = self._plan, self.history, state.models
+        model, adversary = self._simulation.task.model, self._simulation.adversary
+        data = self._held_out if state.round == plan.config.rounds else self._sample
+        steps = state.round * plan.config.train.local_steps
         columns = {
             "consensus_distance": evaluation.consensus_distances(models),
             "model_norm": torch.linalg.vector_norm(models, dim=1).tolist(),
         }
-        model, steps = simulation.task.model, self.rounds * simulation.config.train.local_steps
-        if simulation.adversary:
+        if adversary:
             predict = functools.partial(evaluation.logits_of, model, models, step=steps)
-            with simulation.adversary.attack() as attack:
+            with adversary.attack_with(state.adversary) as attack:
                 columns |= attack.measure(models, data, predict)
-            if state["accepted_rounds"]:
-                mean = state["accepted"] / state["accepted_rounds"]
+            if history.accepted_rounds:
+                mean = history.accepted / history.accepted_rounds
                 columns["byzantine_weight"] = mean.expand(len(models)).tolist()
-        state |= {"accepted": 0.0, "accepted_rounds": 0}
+        history.accepted, history.accepted_rounds = 0.0, 0
+        sites = [plan.site_of(node) for node in plan.roster.honest] if plan.data.sites else None
         scores = evaluation.score(model, models, data, sites, steps)
         model.require_constants()
-        if "reason" not in state and (why := self._why_diverged(scores)):
-            state["reason"] = why
+        diverged = [rank for rank, row in enumerate(scores) if math.isnan(row["loss"])]
+        if diverged and not history.why_diverged:
+            history.why_diverged = self._why_diverged(state, diverged[0])
         rows = [
-            {"round": self.rounds, "node": name, **scores[rank]}
+            {"round": state.round, "node": name, **scores[rank]}
             | {key: values[rank] for key, values in columns.items()}
-            for rank, name in enumerate(roster.honest_names)
+            for rank, name in enumerate(plan.roster.honest_names)
         ]
-        state["rows"] += rows
+        history.rows += rows
         return rows
 
-    def _why_diverged(self, scores: list[dict[str, float]]) -> str | None:
-        simulation = self._simulation
-        rank = next((rank for rank, row in enumerate(scores) if math.isnan(row["loss"])), None)
-        if rank is None:
-            return None
-        layout, name = simulation.task.model.layout, simulation.roster.honest_names[rank]
-        tensors = dict(
-            zip(
-                (names[0] for names in layout.names),
-                layout.unpack(simulation.models[rank]),
-                strict=True,
-            )
-        )
-        if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
-            symptom = f"held NaN or infinity in {listing(broken[:3])}"
-        else:
-            largest = max(tensors, key=lambda key: tensors[key].abs().max().item())
-            size = tensors[largest].abs().max()
-            symptom = f"had finite weights, up to {size:.3g} in {largest}, but no finite outputs"
-        attacked = (
-            simulation.wiring_in(self.rounds - 1) is simulation.attacked
-            and simulation.plan.attacked
-        )
-        cause = (
-            "If the control (attack=none) finishes, the attack did that."
-            if attacked
-            else "No attacker was present, so try a lower train.lr."
-        )
-        return f"By round {self.rounds}, the model of node {name} {symptom}. {cause}"
-
-    def beyond_recovery(self) -> bool:
+    def beyond_recovery(self, state: State) -> bool:
         """No finite model is left, so that further rounds would change nothing."""
         diverged = all(math.isnan(row["loss"]) for row in self._last_rows())
-        return diverged and not torch.isfinite(self._simulation.models).all(1).any()
+        return diverged and not torch.isfinite(state.models).all(1).any()
 
-    def summary(self) -> dict[str, Any]:
-        simulation, last = self._simulation, self._last_rows()
+    def summary(self, state: State) -> dict[str, Any]:
+        history, last, adversary = self.history, self._last_rows(), self._simulation.adversary
         accuracies = {row["node"]: row["accuracy"] for row in last}
-        means = {
-            key: statistics.fmean(row[key] for row in last)
-            for key in list(last[0])[2:]
-            if key != "site_accuracy"
-        }
+        averaged = [key for key in last[0] if key not in ("round", "node", "site_accuracy")]
+        means = {key: statistics.fmean(row[key] for row in last) for key in averaged}
+        diverged = math.isnan(means["loss"])
         summary = {
-            "status": "diverged" if math.isnan(means["loss"]) else "finished",
-            "rounds": self.rounds,
+            "status": "diverged" if diverged else "finished",
+            "rounds": state.round,
             "accuracy_mean": round(means.pop("accuracy"), 12),
             "accuracy_worst": min(accuracies.values()),
             "accuracy_by_node": accuracies,
             **means,
-            "classes_skewed": simulation.task.data.skewed,
-            "ms_per_round": 1e3 * statistics.median(self.state["seconds"]),
-            "seconds_training": sum(self.state["seconds"]),
-            "seconds_evaluating": self.state["evaluating"],
-            **self._traffic(),
-            **self._lowered_f(),
+            "classes_skewed": self._simulation.task.data.skewed,
+            "ms_per_round": 1e3 * statistics.median(history.round_seconds),
+            "seconds_training": sum(history.round_seconds),
+            "seconds_evaluating": history.evaluation_seconds,
+            "bytes_total": int(state.bytes_sent.sum()),
+            "bytes_busiest": int(state.bytes_sent.max()),
         }
-        if summary["status"] == "diverged":
-            summary["reason"] = self.state["reason"]
-        facts = {}
-        if simulation.adversary:
-            with simulation.adversary.attack() as attack:
-                facts = attack.facts()
-        return (
-            summary
-            | facts
-            | ({"accuracy_victim": accuracies[facts["victim"]]} if "victim" in facts else {})
-        )
+        if diverged:
+            summary["reason"] = history.why_diverged
+        if lowered := self._lowered_f():
+            summary["f_lowered"] = lowered
+        if adversary:
+            with adversary.attack_with(state.adversary) as attack:
+                summary |= attack.facts()
+        if "victim" in summary:
+            summary["accuracy_victim"] = accuracies[summary["victim"]]
+        return summary
 
     def _last_rows(self) -> list[dict[str, Any]]:
-        return self.state["rows"][-len(self._simulation.roster.honest) :]
+        return self.history.rows[-len(self._plan.roster.honest) :]
 
-    def _wirings(self) -> Counter[Wiring]:
-        return Counter(map(self._simulation.wiring_in, range(self.rounds)))
+    def _why_diverged(self, state: State, rank: int) -> str:
+        layout = self._simulation.task.model.layout
+        names = [aliases[0] for aliases in layout.names]
+        sizes = dict(
+            zip(
+                names,
+                (t.abs().max().item() for t in layout.unpack(state.models[rank])),
+                strict=True,
+            )
+        )
+        if broken := [name for name, size in sizes.items() if not math.isfinite(size)]:
+            symptom = f"held NaN or infinity in {listing(broken[:3])}"
+        else:
+            name = max(sizes, key=sizes.__getitem__)
+            symptom = (
+                f"had finite weights, up to {sizes[name]:.3g} in {name}, but no finite outputs"
+            )
+        cause = "No attacker was present, so try a lower train.lr."
+        if self._simulation.schedule.is_attacked(state.round - 1):
+            cause = "If the control (attack=none) finishes, the attack did that."
+        node = self._plan.roster.honest_names[rank]
+        return f"By round {state.round}, the model of node {node} {symptom}. {cause}"
 
-    def _traffic(self) -> dict[str, int]:
-        sent: Counter[int | None] = Counter()
-        for wiring, rounds in self._wirings().items():
-            sent.update({sender: rounds * count for sender, count in wiring.messages_sent.items()})
-        size = 4 * self._simulation.task.model.size
-        return {
-            "bytes_total": size * sent.total(),
-            "bytes_busiest": size * max(sent.values(), default=0),
-        }
-
-    def _lowered_f(self) -> dict[str, Any]:
+    def _lowered_f(self) -> dict[str, int]:
         """Receivers that, without the Byzantine nodes, had too few inputs for the f asked for."""
-        defence, control = self._simulation.defence, self._simulation.control
-        lowered = {
-            "server"
-            if control.server
-            else control.roster.honest_names[receiver]: defence.tolerance(group)
-            for group in (control.groups if control in self._wirings() else [])
+        defence, schedule = self._simulation.defence, self._simulation.schedule
+        names = [*self._plan.roster.names, "server"]
+        return {
+            names[receiver]: defence.tolerance(group)
+            for group in ([] if schedule.is_attacked(0) else schedule.honest.wiring.groups)
             if defence.tolerance(group) < defence.wanted_f(group)
             for receiver in group.ids
         }
-        return {"f_lowered": lowered} if lowered else {}

@@ -51,17 +51,6 @@ def load(path: Path, device: torch.device) -> Any:
         raise Damaged(f"{path} is damaged ({error}).") from error
 
 
-def refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """Put saved values into the dictionaries and tensors that other objects already hold."""
-    for key, value in saved.items():
-        if type(live.get(key)) is dict and isinstance(value, dict):
-            refill(live[key], value)
-        elif isinstance(live.get(key), Tensor) and live[key].shape == getattr(value, "shape", None):
-            live[key].copy_(value)
-        else:
-            live[key] = value
-
-
 def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     kind = type(value).__name__
     if isinstance(value, Tensor) and value.dim() > 1 and value.stride(0) == 0 and len(value) > 1:

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,8 +15,6 @@ from urllib.parse import quote
 
 import yaml
 
-from common.catalog import is_plain
-from common.compute import hardware
 from common.data.delimited import as_text, from_text
 from common.errors import InputError
 from common.files import json_text, plain, write_atomically, write_json
@@ -24,8 +22,6 @@ from common.inputs import digest_of
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from common.run.plan import Plan
 
 FORMAT = 1
 SCORED = ("finished", "diverged")
@@ -112,41 +108,29 @@ def model_file(node: str) -> str:
 
 
 def write_result(
-    plan: "Plan",
+    folder: Path,
     summary: dict[str, Any],
-    rows: list[dict[str, Any]] | None = None,
-    edges: list[tuple[int, int]] | None = None,
+    config: dict[str, Any],
+    run: dict[str, Any],
+    rows: Sequence[dict[str, Any]] = (),
     models: Iterable[tuple[str, bytes]] = (),
 ) -> Result:
     """summary.json comes last: a folder without one holds no result."""
-    config = plain(plan.config.model_dump())
-    for key in ("dataset", "partition", "model", "aggregator", "attack"):  # defaults may change
-        options = getattr(plan, key).options.items()
-        config[key] |= {
-            name: value for name, value in options if is_plain(value) and value == plain(value)
-        }
-    run = {
-        "settings": plan.settings,
-        "names": plan.roster.names,
-        "edges": edges,
-        "versions": _versions(),
-        "hardware": hardware.describe(plan.device) if rows else None,
-    }
-    texts = {
-        "config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False),
-        "run.json": json_text(run),
-    }
-    summary = {"format": FORMAT, "setting": plan.kind.setting, **summary, "oracle": plan.oracle}
+    run = run | {"versions": _versions()}
+    summary = {"format": FORMAT, "setting": run["settings"]["setting"], **summary, "checksums": {}}
     if rows:
         table = csv_text(rows)
-        write_atomically(plan.folder / "metrics.csv", table)
+        write_atomically(folder / "metrics.csv", table)
         summary["metrics_checksum"] = digest_of([table])
-    summary["checksums"] = {}
-    for name, content in itertools.chain(((n, t.encode()) for n, t in texts.items()), models):
-        write_atomically(plan.folder / name, content)
+    texts = {
+        "config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False).encode(),
+        "run.json": json_text(run).encode(),
+    }
+    for name, content in itertools.chain(texts.items(), models):
+        write_atomically(folder / name, content)
         summary["checksums"][name] = digest_of([content])
-    write_json(plan.folder / "summary.json", summary)
-    return Result(plan.folder, plain(summary), plain(run))
+    write_json(folder / "summary.json", summary)
+    return Result(folder, plain(summary), plain(run))
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:

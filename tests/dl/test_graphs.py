@@ -2,10 +2,10 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from dl.graph import build_graph, mixing_weights
 
 from common.errors import InputError
 from common.network.graph_file import read_graph
-from dl.graph import build_graph, mixing_weights
 from dl.topologies import TOPOLOGIES
 
 LINKS = [
@@ -67,7 +67,7 @@ def test_weights_on_every_topology(tiny, topology):
 
 
 def test_the_control_recomputes_its_weights(tiny):
-    run = tiny.plan("dl", topology="torus", attack="noisy").simulation()
+    run = tiny.started("dl", topology="torus", attack="noisy")
     assert run.control.inputs[2] == dict.fromkeys([0, 1, 2, 5], 0.25)
 
 
@@ -122,15 +122,12 @@ def test_a_file_s_weights_are_used_unless_mixing_is_set(tiny, tmp_path):
     for form in forms:
         (tmp_path / "graph").write_text(form)
         settings = {"topology": {"name": "file", "path": str(tmp_path / "graph")}}
-        assert tiny.plan("dl", **settings).simulation().attacked.inputs[1] == {
+        assert tiny.started("dl", **settings).attacked.inputs[1] == {
             0: 0.5,
             1: 0.25,
             2: 0.25,
         }
-        assert (
-            tiny.plan("dl", mixing="uniform", **settings).simulation().attacked.inputs[1][2]
-            == 1 / 3
-        )
+        assert tiny.started("dl", mixing="uniform", **settings).attacked.inputs[1][2] == 1 / 3
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from common.errors import NotApplicable
 
 
 def starts(tiny, **settings):
-    return tiny.plan("dl", train__init_std=6, **settings).simulation().models
+    return tiny.started("dl", train__init_std=6, **settings).models
 
 
 def test_each_node_draws_its_own_normal_weights(tiny):
@@ -33,7 +33,7 @@ def test_a_running_variance_is_not_drawn(tiny):
     def normalised():
         return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
 
-    run = tiny.plan("dl", model=normalised, train__init_std=6).simulation()
+    run = tiny.started("dl", model=normalised, train__init_std=6)
     state = run.task.model.state_dict(run.models[0])
     assert torch.equal(state["1.running_var"], torch.ones(64))
     assert state["1.weight"].std() > 3

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import types
 
 import networkx as nx
 import numpy as np
@@ -12,10 +13,11 @@ from flwr.serverapp.strategy.multikrum import select_multikrum
 from common import aggregators
 from common.aggregators import AGGREGATORS, ARC, NNM, Bucketing, Clip, check_aggregator
 from common.aggregators.defence import Defence
-from common.aggregators.inbox import Pool
+from common.aggregators.geometry import Pool
 from common.compute import kernels
+from common.network.messages import Forged, Messages
 from common.network.roster import Roster
-from common.network.wiring import Wiring
+from common.network.wiring import Links, Wiring
 from tests.common.aggregators import definitions
 
 RULES = list(AGGREGATORS.builtins)
@@ -153,9 +155,11 @@ def test_ubar_keeps_own_when_no_near_neighbour_is_finite():
 def test_zeno_derives_rho_from_the_learning_rate_of_the_round(tiny, setting, gain, taken):
     """In round 3 lr is 0.001, so a step of length 1 must lower the loss by 5."""
     train = {"lr": 0.002, "schedule": "inverse_sqrt"}
-    run = tiny.plan(setting, aggregator="zeno", nodes=3, train=train).simulation()
+    run = tiny.started(setting, aggregator="zeno", nodes=3, train=train)
     group, updates = run.control.groups[0].first, torch.tensor([[0.0], [1.0]])
-    inbox = run.defence.inbox(group, Pool(updates), updates[:1], round=3)
+    inbox = run.defence.inbox(
+        {}, group, Messages.of_updates(run.control, updates, []), Pool(updates), updates[:1], 3
+    )
     inbox = dataclasses.replace(inbox, losses=lambda _, models: -gain * models[:, :, 0])
     assert run.defence.rule.aggregate(inbox)[0].item() == taken
 
@@ -251,28 +255,30 @@ def test_all_receivers_at_once_equals_one_at_a_time(name, nodes, pre):
         for node in roster.honest
     ]
     inputs = [{other: w / sum(row.values()) for other, w in row.items()} for row in inputs]
-    wiring = Wiring(roster, inputs, False, torch.device("cpu"))
+    links = [
+        (a, b, w) for a, row in zip(roster.honest, inputs, strict=True) for b, w in row.items()
+    ]
+    wiring = Wiring.of(Links(*map(np.array, zip(*links, strict=True))), roster, torch.device("cpu"))
     starts = tensor(rng.normal(size=30) + 0.1 * rng.normal(size=(nodes - 1, 30)))
     updates = starts + tensor(0.2 * rng.normal(size=starts.shape))
     forged = {
         g: tensor(rng.normal(size=(len(g.ids), 30))) for g in wiring.groups if g.byzantine_count
     }
     messages = {
-        rank: row
+        roster.ranks[node]: row
         for group, rows in forged.items()
-        for rank, row in zip(group.ids, rows, strict=True)
+        for node, row in zip(group.ids, rows, strict=True)
     }
 
     class Data:
+        trainer = types.SimpleNamespace(learning_rate=lambda round: None)
+
         def losses(self, round, ids, models):
             return models.square().sum(2).double()
 
-        def learning_rate(self, round):
-            return 0.1
-
     defence = Defence(AGGREGATORS.builtins[name](), pre, f=1, data=Data())
-    buffer = torch.cat([updates, torch.empty(len(messages), 30)])
-    together, _ = defence.exchange(wiring, buffer, starts, forged, 0)
+    sent = [Forged(group.byzantine_links, rows) for group, rows in forged.items()]
+    together, _ = defence.aggregate({}, Messages.of_updates(wiring, updates, sent), starts, 0)
     for rank, row in list(enumerate(inputs))[:12]:
         x = torch.stack(
             [updates[roster.ranks[node]] if node != 3 else messages[rank] for node in row]

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -5,6 +7,7 @@ from torch.testing import assert_close
 from common.aggregators import AGGREGATORS
 from common.attacks import ATTACKS
 from common.attacks.probe import Probe
+from tests.conftest import Run
 
 
 @pytest.mark.parametrize("rule", AGGREGATORS.builtins)
@@ -14,7 +17,7 @@ def test_a_query_in_the_small_space_predicts_the_real_rule(tiny, rule, setting):
 
     class Pushing(ATTACKS.builtins["adaptive"]):
         def forge(self, view):
-            probe = Probe(view.honest, view.box, [view.deviation])
+            probe = Probe(view.honest, view.replica, [view.deviation])
             mix = probe.inputs.mean(0) - 0.7 * probe.directions[0]
             predictions.append(
                 (probe.outputs(mix[:, None])[:, 0] - probe.honest_inputs[:, 0]).norm(dim=1)
@@ -34,7 +37,7 @@ def test_under_the_mean_it_reaches_its_goal_at_once(tiny, setting):
     alone = (
         tiny.models("dl", topology="alone", rounds=1)
         if setting == "dl"
-        else tiny.plan("fl").simulation().models
+        else tiny.started("fl").models
     )
     assert_close(tiny.models(setting, attack__goal="isolate", **settings), alone)
 
@@ -85,13 +88,13 @@ def test_it_degrades_a_rule_more_than_the_usual_attacks(tiny, rule):
 def test_a_gossip_round_never_reads_a_value_on_the_host(tiny, settings, monkeypatch):
     """The meta device has shapes but no values, so reading one, which would stall a GPU, fails."""
     plan = tiny.plan("dl", **{"attack": "ipm"} | settings)
-    plan.device = torch.device("meta")
-    for name in ("run.simulation.require_memory", "learning.module_state.bytes_of"):
+    monkeypatch.setitem(vars(plan), "device", torch.device("meta"))
+    monkeypatch.setattr("common.compute.hardware.computing_on", contextlib.nullcontext)
+    for name in ("learning.task.require_memory", "learning.module_state.bytes_of"):
         monkeypatch.setattr(f"common.{name}", lambda *_: b"")
     monkeypatch.setattr("common.learning.trial._agree", lambda *_, **__: True)
     monkeypatch.setattr("common.learning.trial.Trial._matches", lambda *_: True)
-    run = plan.kind(plan)
+    run = Run(plan)
     assert run.task.model.batches
-    for round in range(2):
-        run.play(round)
+    run.play(2)
     assert run.models.is_meta

@@ -28,15 +28,10 @@ def models():
 
 def one_round(tiny, **settings):
     """The honest updates, and each receiver's mean of its messages, from models that disagree."""
-    run = tiny.plan("dl", **settings).simulation()
+    run = tiny.started("dl", **settings)
     generator = torch.Generator().manual_seed(0)
     starts, updates = run.models + 0.1 * torch.randn(2, *run.models.shape, generator=generator)
-    forged = run.adversary.forge(0, starts, updates)
-    messages = {
-        rank: message
-        for group, rows in forged.items()
-        for rank, message in zip(group.ids, rows.expand(len(group.ids), -1), strict=True)
-    }
+    messages = run.forge(0, starts, updates)
     weights = torch.tensor(
         [[row.get(node, 0.0) for node in run.roster.honest] for row in run.attacked.inputs]
     )
@@ -87,7 +82,7 @@ def test_noisy_echoes_each_receiver_with_the_same_fresh_noise(tiny):
     noises = [(message - 0.95 * updates[rank]) / 0.05 for rank, message in messages.items()]
     assert_close(*noises, atol=1e-5, rtol=0)
     assert noises[0].min() > -1e-5 and 0.009 < noises[0].max() < 0.01001
-    later = next(iter(run.adversary.forge(1, updates, updates).values()))[0]
+    later = next(iter(run.forge(1, updates, updates).values()))
     assert not any(torch.allclose(later, message) for message in messages.values())
 
 
@@ -132,12 +127,12 @@ def test_mimic_copies_the_outlier_and_then_sticks_with_it(tiny, models):
     honest[5] += 0.3
     assert torch.equal(attacks.Mimic()(honest), honest[5])
 
-    run = tiny.plan("fl", attack="mimic", attack__warmup=1).simulation()
+    run = tiny.started("fl", attack="mimic", attack__warmup=1)
     for round, outlier in enumerate((2, 6)):
         updates = run.models + torch.arange(8)[:, None] * 1e-3
         updates[outlier] += 1 + 9 * round
-        (message,) = run.adversary.forge(round, run.models[:1], updates).values()
-        assert torch.equal(message[0], updates[2])
+        (message,) = run.forge(round, run.models[:1], updates).values()
+        assert torch.equal(message, updates[2])
 
 
 def test_mimic_copies_the_victim_that_it_is_given(tiny, models):
@@ -171,7 +166,7 @@ def test_isolation_leaves_every_neighbour_with_its_own_update(tiny):
 
 def test_sandtrap_sends_the_others_the_mean_without_the_victim(tiny):
     run, updates, messages, _, _ = one_round(tiny, attack="sandtrap", topology="torus")
-    assert run.attack.facts() == {"victim": "2"}
+    assert run.simulation.adversary.attack.facts() == {"victim": "2"}
     for rank in (5, 6, 7):
         assert_close(messages[rank], updates[[0, 1, 3, 4, 5, 6, 7]].mean(0))
 
@@ -218,14 +213,17 @@ def test_replacement_gives_the_mean_the_whole_poisoned_step(tiny, count):
     settings = {"attack": "backdoor", "topology": "torus", "adversary__count": count}
 
     def steps(**changes):
-        run = tiny.plan("dl", **settings, **changes).simulation()
-        forged = run.adversary.forge(0, run.models, run.models)
-        return {group: rows - run.models[0] for group, rows in forged.items()}
+        run = tiny.started("dl", **settings, **changes)
+        forged = run.forge(0, run.models, run.models)
+        return {
+            (run.attacked.byzantine_weights[rank], rank): it - run.models[0]
+            for rank, it in forged.items()
+        }
 
     replacing = steps(attack__replacement=True, attack__local_steps=7)
     plain = steps(epsilon=1, train__local_steps=7)
-    for (group, sent), step in zip(replacing.items(), plain.values(), strict=True):
-        assert_close(group.byzantine_count / 5 * sent, step)  # five inputs on a torus
+    for ((weight, _), sent), step in zip(replacing.items(), plain.values(), strict=True):
+        assert_close(weight * sent, step)
 
 
 @pytest.mark.parametrize("setting", ["fl", "dl"])
@@ -262,10 +260,10 @@ def test_under_the_mean_a_wild_message_is_recorded_as_divergence(tiny, setting, 
 @pytest.mark.parametrize("attack", ["alie", "ipm", "dissensus"])
 def test_search_moves_each_receiver_about_as_far_as_the_best_fixed_strength(tiny, rule, attack):
     def displacement(**settings):
-        run = tiny.plan(
+        run = tiny.started(
             "dl", aggregator=rule, topology="regular", topology__degree=6, **settings
-        ).simulation()
-        run.play(0)
+        )
+        run.play()
         return (run.models - control).norm(dim=1)[run.attacked.exposed]
 
     control = tiny.models("dl", aggregator=rule, topology="regular", topology__degree=6, rounds=1)
@@ -283,13 +281,13 @@ def test_the_search_finds_the_sign_of_alie_that_moves_the_median(tiny, side):
     values = side * torch.tensor([0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0])
 
     def offset(**settings):
-        run = tiny.plan(
+        run = tiny.started(
             "fl", attack="alie", epsilon="search", aggregator="median", nodes=11,
             adversary__count=3, **settings,
-        ).simulation()  # fmt: skip
+        )  # fmt: skip
         updates = run.models + values[:, None]
-        (message,) = run.adversary.forge(0, run.models[:1], updates).values()
-        return message[0] - updates.mean(0)
+        (message,) = run.forge(0, run.models[:1], updates).values()
+        return message - updates.mean(0)
 
     assert (side * offset() > 0).all()
     assert (offset(attack__mirrored=True) <= 1e-6).all()
@@ -313,11 +311,11 @@ def test_probing_leaves_a_stateful_rule_unchanged(tiny, rule, setting):
 
     def tensors(state):
         if isinstance(state, dict):
-            return [tensor for key in sorted(state) for tensor in tensors(state[key])]
+            return [tensor for key in sorted(state, key=str) for tensor in tensors(state[key])]
         return [state] if isinstance(state, torch.Tensor | float) else []
 
-    assert tensors(run.defence.state)
-    assert_close(tensors(run.adversary.state["box"]), tensors(run.defence.state))
+    assert tensors(run.state.defence)
+    assert_close(tensors(run.state.adversary["defence"]), tensors(run.state.defence))
 
 
 def test_a_searching_attack_needs_a_run(models):

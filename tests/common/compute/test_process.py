@@ -17,8 +17,8 @@ from torch.testing import assert_close
 from common.aggregators.inbox import Inbox
 from common.compute import memory
 from common.errors import InputError
-from common.run import loop as runner
-from common.run import sweep
+from common.run import loop
+from common.run.estimate import estimate_seconds
 from dl import topologies
 from tests.common.data.loading import load
 from tests.conftest import ROOT
@@ -86,8 +86,8 @@ def test_a_run_s_models_are_freed_when_it_ends(tiny, setting, settings):
     gc.disable()  # which would get round to cycles only much later
     try:
         simulation = plan.simulation()
-        runner.run(plan, simulation=simulation)
-        held = [weakref.ref(part) for part in (simulation.momentum, simulation.task.model.initial)]
+        loop.run(plan, simulation=simulation)
+        held = [weakref.ref(part) for part in (simulation.trainer, simulation.task.model.initial)]
         del simulation
         assert [part() is None for part in held] == [True, True]
         assert records() == before
@@ -181,11 +181,8 @@ def test_a_dry_run_counts_the_time_around_the_rounds(tiny, monkeypatch):
     """On a clock that only drawing a picture moves."""
     clock = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(
-        "common.cli.display.ensure_picture", lambda _: clock.append(clock.pop() + 1)
-    )
     plans = [tiny.plan("dl", seed=seed) for seed in range(10)]
-    assert sweep.estimate_seconds(plans, pictures=True) == 10
+    assert estimate_seconds(plans, lambda _: clock.append(clock.pop() + 1)) == 10
 
 
 def test_the_chosen_gpu_is_made_the_current_one(monkeypatch):
@@ -194,6 +191,6 @@ def test_the_chosen_gpu_is_made_the_current_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "_exchange_device", current.append)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda _: current.pop())
-    with runner.hardware.computing_on(torch.device("cuda:1")):
+    with loop.hardware.computing_on(torch.device("cuda:1")):
         assert current == [1]
     assert current == []

@@ -31,7 +31,7 @@ def assert_trains_as_plain_loop(tiny, model, sgd=SGD, rounds=3, **settings):
     """Through the saved models, in both settings."""
     settings |= {"model": model, "nodes": 3, "adversary__count": 0, "save_models": True}
     settings |= {"rounds": rounds, "eval__every": 2, "train": sgd | {"local_steps": 2}}
-    run = tiny.plan("dl", **settings).simulation()
+    run = tiny.started("dl", **settings)
     data, batches = run.task.data, run.task.honest_trainer().batches
     expected = plain_loop(
         lambda: build_module(run.plan.model, data.shape, len(data.classes), seed=0),
@@ -218,7 +218,7 @@ def test_word_numbers_reach_the_model_and_the_padding_row_stays_zero(tiny, token
 
 
 def test_a_model_that_takes_no_integers_gets_them_standardised(tiny, tokens, cli):
-    inputs = tiny.plan("dl", **tokens).simulation().task.data.train.inputs
+    inputs = tiny.started("dl", **tokens).task.data.train.inputs
     assert_close((inputs.mean(0), inputs.std(0, correction=0)), (torch.zeros(6), torch.ones(6)))
     shown = cli("dl.main", *tiny.overrides, f"dataset.path={tokens['dataset__path']}")
     assert "takes no integers" in shown.out
@@ -316,7 +316,7 @@ def test_a_diverged_run_says_why(tiny):
 def test_a_lazy_layer_follows_the_seed(tiny):
     def initial(seed):
         model = nn.Sequential(nn.Flatten(), nn.LazyLinear(10))
-        return tiny.plan("dl", model=model, seed=seed).simulation().models[0]
+        return tiny.started("dl", model=model, seed=seed).models[0]
 
     assert torch.equal(initial(0), initial(0)) and not torch.equal(initial(0), initial(1))
 

@@ -93,11 +93,11 @@ def test_local_steps_equal_torch_sgd(tiny, model, steps):
 def test_the_batched_the_per_node_and_the_plain_pass_agree(tiny, model):
     results = []
     for way in ("batched", "per node", "plain"):
-        run = tiny.plan("dl", model=model, topology="ring", train__local_steps=2).simulation()
+        run = tiny.started("dl", model=model, topology="ring", train__local_steps=2)
         run.task.model.fast.batches = way == "batched"
         if way == "plain":
             run.task.model.fast = None
-        run.play(0)
+        run.play()
         results.append(run.models)
     assert_close(results[0], results[2], rtol=1e-4, atol=1e-5)
     assert_close(results[1], results[2], rtol=1e-4, atol=1e-5)
@@ -105,7 +105,7 @@ def test_the_batched_the_per_node_and_the_plain_pass_agree(tiny, model):
 
 def test_the_pass_is_chosen_from_the_model(tiny):
     def way(model):
-        fast = tiny.plan("dl", model=model).simulation().task.model.fast
+        fast = tiny.started("dl", model=model).task.model.fast
         return fast and ("batched" if fast.batches else "tuned" if fast.tuned else "threads")
 
     models = ["linear", dropping, "cnn", "resnet", Recurrent, Shaking]
@@ -118,7 +118,7 @@ def test_dropout_drops_at_its_rate_and_only_in_training(tiny):
         nn.init.eye_(identity.weight)
         return nn.Sequential(nn.Flatten(), identity, nn.Dropout(0.25))
 
-    task = tiny.plan("dl", model=model, train__batch_size=2000).simulation().task
+    task = tiny.started("dl", model=model, train__batch_size=2000).task
     ones, seen = torch.ones(2000, 1, 8, 8), []
 
     def loss(logits, labels):
@@ -184,8 +184,8 @@ def test_the_number_of_threads_changes_nothing_but_rounding(tiny):
 
 
 def test_minibatches_come_from_the_node_s_own_shard_whatever_the_graph(tiny):
-    plain = tiny.plan("dl").simulation().task
-    other = tiny.plan("dl", topology="torus", attack="alie", adversary__nodes=[4]).simulation().task
+    plain = tiny.started("dl").task
+    other = tiny.started("dl", topology="torus", attack="alie", adversary__nodes=[4]).task
     for step in (0, 63, 64, 1000):
         indices = plain.honest_trainer().batches.indices(step)
         assert torch.equal(indices, other.honest_trainer().batches.indices(step))
@@ -204,7 +204,7 @@ def test_minibatches_come_from_the_node_s_own_shard_whatever_the_graph(tiny):
     ],
 )
 def test_schedules(tiny, schedule, factors):
-    trainer = tiny.plan("dl", rounds=4, train__schedule=schedule).simulation().task.honest_trainer()
+    trainer = tiny.started("dl", rounds=4, train__schedule=schedule).task.honest_trainer()
     assert [100 * trainer.learning_rate(k) for k in (0, 2, 3)] == pytest.approx(factors, rel=1e-4)
 
 
@@ -215,7 +215,7 @@ def test_bf16_stays_near_fp32_and_keeps_the_state_in_fp32(tiny):
 
 
 def test_the_paper_s_cnn(tiny):
-    assert tiny.plan("dl", dataset="mnist5k", model="cnn").simulation().task.model.size == 1_199_882
+    assert tiny.started("dl", dataset="mnist5k", model="cnn").task.model.size == 1_199_882
 
 
 def test_a_model_that_does_not_fit_is_named_before_training(tiny):
@@ -252,7 +252,7 @@ def test_metrics_are_those_of_the_saved_models(tiny):
 
 
 def test_identical_models_are_evaluated_once(tiny):
-    task = tiny.plan("dl").simulation().task
+    task = tiny.started("dl").task
     rows = task.model.initial.repeat(3, 1)
     rows[1, 1] += 1
     first, second, third = evaluation.logits_of(task.model, rows, task.data.test.inputs)

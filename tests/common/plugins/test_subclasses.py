@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from common.aggregators import Aggregator, Krum, check_aggregator
 from common.attacks import IPM, Attack, ScaledAttack
 from common.errors import InputError, NotApplicable
-from common.run import loop as runner
+from common.run import loop
 from examples import rules, subclasses
 from fl import RobustStrategy
 from tests.cases.subclasses import KeepOwn, Ramp
@@ -73,9 +73,9 @@ def test_attributes_survive_a_checkpoint(tiny, tmp_path, setting, settings):
     settings |= {"checkpoint_seconds": 0}
     unbroken = tiny.run(setting, **settings, out=str(tmp_path / "unbroken"))
     with pytest.raises(KeyboardInterrupt):
-        runner.run(tiny.plan(setting, **settings), stop_after(3))
+        loop.run(tiny.plan(setting, **settings), stop_after(3))
     played = []
-    resumed = runner.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
+    resumed = loop.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
     assert played == [4, 5]
     assert resumed.summary["metrics_checksum"] == unbroken.summary["metrics_checksum"]
 
@@ -90,8 +90,8 @@ def test_an_attack_reports_from_its_attributes_as_they_are_now(tiny):
 
 def test_queries_leave_a_subclass_s_attributes_alone(tiny):
     run = tiny.played("dl", aggregator=Smoothed, attack="adaptive")
-    assert len(run.defence.state["rule"]["norms"]) == 5
-    assert_close(run.adversary.state["box"]["rule"], run.defence.state["rule"])
+    assert len(run.state.defence["shared"]["norms"]) == 5
+    assert_close(run.state.adversary["defence"], run.state.defence)
 
 
 def test_a_subclass_may_edit_what_it_is_given(tiny):
@@ -192,9 +192,7 @@ def test_a_rule_that_follows_senders_is_refused_after_bucketing(tiny):
         tiny.run("dl", aggregator=rules.Reputation, pre="bucketing")
     assert not tiny.out.exists()
     with pytest.raises(ValueError, match="Leave bucketing out"):
-        RobustStrategy(
-            rules.Reputation(), tiny.plan("dl", pre="bucketing").simulation().defence.pre, f=1
-        )
+        RobustStrategy(rules.Reputation(), tiny.started("dl", pre="bucketing").defence.pre, f=1)
     assert (
         "cannot follow a sender" in tiny.plan("dl", aggregator=Smoothed, pre="bucketing").notes[0]
     )

@@ -8,18 +8,20 @@ from torch.testing import assert_close
 from common.aggregators import AGGREGATORS
 from common.attacks import ATTACKS
 from common.errors import NotApplicable
-from fl.clients import SharedClients
+from fl.clients import Clients
 
 ALL_ATTACKS = [name for name in ATTACKS.builtins if name != "none"]
 DL_ONLY = ["sandtrap", "isolation", "dissensus", "spectral"]
 IN_BOTH = [name for name in ALL_ATTACKS if name not in DL_ONLY]
-CLOSE = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 @pytest.mark.parametrize("attack", ["none", *IN_BOTH])
 @pytest.mark.parametrize("knowledge", ["omniscient", "local"])
 def test_consistent_gossip_on_the_complete_graph_is_fl(tiny, attack, knowledge):
     settings = {"attack": attack, "adversary": {"consistent": True, "knowledge": knowledge}}
+    if attack == "non_finite":  # under the mean both would be NaN, which shows nothing
+        settings["aggregator"] = "median"
     assert_close(tiny.models("dl", **settings), tiny.models("fl", **settings), **CLOSE)
 
 
@@ -54,7 +56,8 @@ def test_state_override_lands_each_neighbour_on_the_target_in_one_round(
     )
     landed = (run.models - torch.cat([t.flatten() for t in target.values()])).abs().amax(1) < 1e-5
     neighbours = [
-        setting == "fl" or any(run.graph.has_edge(node, other) for other in run.roster.byzantine)
+        setting == "fl"
+        or any(run.plan.graph().has_edge(node, other) for other in run.roster.byzantine)
         for node in run.roster.honest
     ]
     assert any(neighbours)
@@ -78,7 +81,7 @@ def test_a_local_adversary_cannot_depend_on_what_it_does_not_see(tiny, attack):
             "aggregator": "scclip",
             "adversary__knowledge": knowledge,
         }
-        run = tiny.plan("dl", attack=attack, **settings).simulation()
+        run = tiny.started("dl", attack=attack, **settings)
         generator, sent = torch.Generator().manual_seed(0), []
         for round in range(3):
             starts, updates = run.models + 0.1 * torch.randn(
@@ -87,8 +90,8 @@ def test_a_local_adversary_cannot_depend_on_what_it_does_not_see(tiny, attack):
             if disturbed:  # nodes 2 to 5 are not its neighbours, and nobody sends a start
                 updates[2:6] += torch.randn(4, updates.shape[1])
                 starts += torch.randn(starts.shape)
-            sent += run.adversary.forge(round, starts, updates).values()
-        return torch.cat(sent).nan_to_num()
+            sent += run.forge(round, starts, updates).values()
+        return torch.stack(sent).nan_to_num()
 
     assert torch.equal(messages("local", True), messages("local", False))
     if attack not in ("noisy", "non_finite"):  # which use nothing but a neighbour's update
@@ -96,13 +99,14 @@ def test_a_local_adversary_cannot_depend_on_what_it_does_not_see(tiny, attack):
 
 
 def test_a_local_fl_adversary_is_sent_no_update(tiny, monkeypatch):
-    shown, forge = [], SharedClients.forge
+    shown, reply = [], Clients.reply
 
-    def spy(self, round, model, seen, context):
-        shown.append(len(seen))
-        return forge(self, round, model, seen, context)
+    def spy(self, node, content):
+        if node == 8:
+            shown.append(len(content.array_records) - 1)
+        return reply(self, node, content)
 
-    monkeypatch.setattr(SharedClients, "forge", spy)
+    monkeypatch.setattr(Clients, "reply", spy)
     for knowledge in ("local", "omniscient"):
         tiny.models("fl", attack="alie", rounds=1, adversary__knowledge=knowledge)
     assert shown == [0, 8]
@@ -153,7 +157,8 @@ def test_every_attack_changes_the_result_at_its_default_strength(tiny, attack, k
         attacked = tiny.models(
             setting, attack=attack, topology="torus", adversary__knowledge=knowledge
         )
-        assert not (attacked - tiny.models(setting, topology="torus")).abs().max() < 1e-3
+        change = (attacked - tiny.models(setting, topology="torus")).abs().max()
+        assert change.isnan() if attack == "non_finite" else change > 1e-3
 
 
 @pytest.mark.parametrize("rule", AGGREGATORS.builtins)
@@ -162,7 +167,7 @@ def test_every_attack_runs_with_every_rule(tiny, rule, setting):
     for attack in ALL_ATTACKS:
         if setting == "fl" and attack in DL_ONLY:
             with pytest.raises(NotApplicable, match="no FL form"):
-                tiny.plan(setting, attack=attack, aggregator=rule).simulation()
+                tiny.started(setting, attack=attack, aggregator=rule)
         else:
             models = tiny.models(setting, attack=attack, aggregator=rule, rounds=2)
             assert models.isfinite().all() != (attack == "non_finite" and rule == "mean")

@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from common.inputs import Changed, pinned
-from common.run import loop as runner
-from common.run.plan import source_digest
+from common.run import loop
 from common.run.sweep import Sweep
+from common.store.identity import source_digest
 from study import load_results
 from tests.conftest import ROOT
 
@@ -41,7 +41,7 @@ def test_one_command_never_mixes_two_versions_of_its_data(tiny, digits, tmp_path
     assert first.folder == second.folder
     for plan in (second, first.portable().plan()):  # here, and in a launcher's worker
         with pytest.raises(Changed, match="The data"):
-            runner.run(plan)
+            loop.run(plan)
 
 
 def test_a_worker_runs_the_plugin_and_graph_that_were_hashed(tiny, tmp_path):
@@ -54,7 +54,7 @@ def test_a_worker_runs_the_plugin_and_graph_that_were_hashed(tiny, tmp_path):
     plan = tiny.plan("dl", aggregator=f"{rule}:rule", topology={"name": "file", "path": str(graph)})
     helper.write_text("SCALE = 0\n")
     graph.write_text("0 1\n1 2\n2 3\n")
-    result = runner.run(plan.portable().plan())
+    result = loop.run(plan.portable().plan())
     assert result.folder == plan.folder
     expected = tiny.run("dl", topology="ring", nodes=4).summary["loss"]
     assert result.summary["loss"] == pytest.approx(expected, rel=1e-5)
@@ -62,7 +62,7 @@ def test_a_worker_runs_the_plugin_and_graph_that_were_hashed(tiny, tmp_path):
 
 def test_a_worker_with_other_code_refuses(tiny, monkeypatch):
     portable = tiny.plan("dl").portable()
-    monkeypatch.setattr("common.run.plan.SOURCE", "edited")
+    monkeypatch.setattr("common.store.identity.SOURCE", "edited")
     with pytest.raises(Changed, match="benchmark's code"):
         portable.plan()
 
@@ -83,7 +83,7 @@ def test_new_weights_that_a_model_loads_are_a_new_run(tiny, tmp_path):
     save_linear(weights, 0.1)
     assert not tiny.run("dl", model=model).reused
     with pytest.raises(Changed, match="loads"):
-        runner.run(plans[0])
+        loop.run(plans[0])
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -98,7 +98,7 @@ def test_a_file_named_in_an_option_is_hashed(tiny, tmp_path, given):
     scale.write_text("0.0")
     assert tiny.run("dl", aggregator=rule).summary["model_norm"] == 0
     with pytest.raises(Changed, match=r"scale\.txt"):
-        runner.run(tiny.plan("dl", aggregator=rule, seed=1), lambda *_: scale.write_text("0.50"))
+        loop.run(tiny.plan("dl", aggregator=rule, seed=1), lambda *_: scale.write_text("0.50"))
 
 
 def test_comments_and_display_code_are_not_in_the_identity(tiny, tmp_path):

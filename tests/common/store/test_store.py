@@ -13,8 +13,7 @@ import pytest
 import torch
 
 from common.files import StorageError
-from common.run import loop as runner
-from common.run import plan
+from common.run import loop
 from common.store import checkpoint
 from common.store.results import read_result
 from study import load_results
@@ -66,7 +65,7 @@ def test_changed_data_graph_or_source_is_never_reused(tiny, digits, tmp_path, mo
     assert not tiny.run("dl", **settings).reused
     np.savez(data, x=np.load(digits)["x"], y=np.roll(np.load(digits)["y"], 1))
     assert not tiny.run("dl", **settings).reused
-    monkeypatch.setattr(plan, "SOURCE", "edited")
+    monkeypatch.setattr("common.store.identity.SOURCE", "edited")
     assert not tiny.run("dl", **settings).reused
 
 
@@ -127,9 +126,9 @@ def test_a_resumed_run_ends_with_the_numbers_of_an_unbroken_one(tiny, tmp_path, 
     settings |= {"rounds": 6, "eval__every": 2, "checkpoint_seconds": 0}
     unbroken = tiny.run(setting, **settings, out=str(tmp_path / "unbroken"))
     with pytest.raises(KeyboardInterrupt):
-        runner.run(tiny.plan(setting, **settings), stop_after(3))
+        loop.run(tiny.plan(setting, **settings), stop_after(3))
     played = []
-    resumed = runner.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
+    resumed = loop.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
     assert played == [4, 5, 6]
     assert resumed.summary["metrics_checksum"] == unbroken.summary["metrics_checksum"]
     assert not list(resumed.folder.glob("checkpoint*"))
@@ -249,7 +248,7 @@ def test_a_damaged_result_is_named_and_run_again(cli, tiny, name):
 def test_a_damaged_checkpoint_starts_over(cli, tiny):
     interrupted = tiny.plan("dl", checkpoint_seconds=0)
     with pytest.raises(KeyboardInterrupt):
-        runner.run(interrupted, stop_after(3))
+        loop.run(interrupted, stop_after(3))
     file = interrupted.folder / "checkpoint.safetensors"
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1

@@ -1,0 +1,36 @@
+"""What tells one result from another: its settings, and the code that computes."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.catalog import label
+from common.inputs import code_digest, digest_of
+
+# Code that shows, stores or schedules results, and so cannot change one.
+_WITHOUT_EFFECT = (
+    *("cli/*", "store/*", "errors.py", "files.py", "main.py"),
+    *("run/sweep.py", "run/estimate.py", "compute/memory.py", "aggregators/check.py"),
+)
+
+
+def source_digest(root: Path) -> str:
+    files = sorted(
+        it for package in ("common", "dl", "fl") for it in (root / package).rglob("*.py")
+    )
+    return code_digest(it.read_bytes() for it in files if not any(map(it.match, _WITHOUT_EFFECT)))
+
+
+# At import, so that an edit during a sweep cannot mislabel its results.
+SOURCE = source_digest(Path(__file__).parents[2])
+
+
+def folder_name(settings: Mapping[str, Any]) -> str:
+    """The main choices for people, then a hash of all the settings."""
+    keys = ("topology", "strategy", "aggregator", "attack", "dataset", "model")
+    names = [settings[key]["name"].rpartition(":")[2] for key in keys if key in settings]
+    words = [re.sub(r"\W+", "_", name, flags=re.ASCII)[-24:] for name in names]
+    digest = digest_of([json.dumps(settings, sort_keys=True, default=label)])
+    return "-".join([settings["setting"], *words, f"seed{settings['seed']}", digest[:12]])
