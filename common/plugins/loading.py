@@ -15,7 +15,7 @@ from typing import Any
 from common.errors import InputError, unknown
 from common.inputs import code_digest, digest_of, live_digest, once
 
-OWN_PACKAGES = {"common", "conf", "dl", "fl", "study"}
+OWN_PACKAGES = {"common", "dl", "fl", "study"}
 
 
 def is_reference(name: str) -> bool:

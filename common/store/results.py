@@ -17,7 +17,7 @@ import yaml
 
 from common.data.delimited import as_text, from_text
 from common.errors import InputError
-from common.files import json_text, plain, write_atomically, write_json
+from common.files import escaped, json_text, plain, write_atomically, write_json
 from common.inputs import digest_of
 
 if TYPE_CHECKING:
@@ -123,7 +123,9 @@ def write_result(
         write_atomically(folder / "metrics.csv", table)
         summary["metrics_checksum"] = digest_of([table])
     texts = {
-        "config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False).encode(),
+        "config.yaml": yaml.safe_dump(
+            escaped(config), allow_unicode=True, sort_keys=False
+        ).encode(),
         "run.json": json_text(run).encode(),
     }
     for name, content in itertools.chain(texts.items(), models):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from common.cli.command import _parse, as_overrides
+from common.cli.overrides import as_overrides, parse
 from tests.conftest import ROOT
 
 
@@ -80,6 +80,11 @@ def test_the_stored_config_reruns_it(cli, tiny, setting, tmp_path):
     assert (tmp_path / "other" / result.folder.name / "metrics.csv").read_text() == (
         result.folder / "metrics.csv"
     ).read_text()
+
+
+def test_a_stored_name_is_not_interpolated(cli, tiny):
+    result = tiny.run("dl", nodes=["${seed}", "b", "c"])
+    assert "Reused result" in cli("dl.main", "-cd", result.folder, "-cn", "config").out
 
 
 @pytest.mark.parametrize(
@@ -201,7 +206,7 @@ def test_own_yaml_files_compose_and_a_shadowed_one_is_refused(cli, tmp_path):
 )
 def test_a_printed_command_gives_back_the_value(value):
     (typed,) = shlex.split(as_overrides({"key": value}))
-    assert _parse(typed).value() == value
+    assert parse(typed).value() == value
 
 
 def test_gossip_needs_no_flower_and_prints_no_library_noise(tiny):

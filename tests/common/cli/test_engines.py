@@ -28,6 +28,9 @@ ISOLATED = [
 def command_line(tmp_path, *arguments, ray=False):
     """Ray asks cloud metadata addresses at start, so it only ever gets a network of loopback."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    for name in ("common", "conf"):  # the user's own, which no process may take for ours
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "__init__.py").write_text("raise ImportError('not this one')")
     if ray:
         if (
             not shutil.which("unshare")
@@ -70,6 +73,11 @@ def test_a_launcher_gives_the_in_process_numbers(tiny, tmp_path, launcher):
     ]
     assert launched.loss.tolist() == pytest.approx(expected, rel=1e-5)
     assert not (tmp_path / "multirun").exists()
+
+
+def test_a_study_is_not_misled_by_the_user_s_own_common_and_conf(tmp_path):
+    done = command_line(tmp_path, "study.compare", "+experiment=quick", "--cfg", "job")
+    assert "rounds: 200" in done.stdout, done.stderr
 
 
 def test_flower_s_engine_gives_the_in_process_numbers_and_resumes(tiny, tmp_path):
@@ -133,7 +141,7 @@ def test_auto_is_the_jobs_device(cli, launcher, device):
 
 
 def test_a_long_sweep_is_several_slurm_arrays(cli, tiny, slurm, monkeypatch):
-    monkeypatch.setattr("common.cli.launchers._LONGEST_ARRAY", 3)
+    monkeypatch.setattr("common.cli.launchers.Slurm.most_cells_at_once", 3)
     cli("dl.main", "-m", *tiny.overrides, "hydra/launcher=slurm", "seed=range(7)")
     assert "--array=0-2%" in (slurm / "script").read_text()
 
