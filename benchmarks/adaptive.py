@@ -10,7 +10,7 @@ from common.cli import display
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
-from study.arms import CATALOGS, plans_over, run_arms, sweep_of
+from study.analysis.runs import CATALOGS, plans_over, run_groups, sweep_of
 
 RULES = [
     "scclip",
@@ -38,13 +38,13 @@ def main(command: Command) -> None:
     ).configs
     places = {"FL": ("fl", configs[0])} | {f"DL {c.topology.name}": ("dl", c) for c in configs}
     seeds = range(configs[0].seed, configs[0].seed + command.options.seeds)
-    arms = {
+    groups = {
         (rule, place, attack): plans_over(
             seeds, places[place][0], places[place][1], {"aggregator": rule, "attack": attack}
         )
         for rule, place, attack in itertools.product(RULES, places, [*FIXED, "adaptive"])
     }
-    runs = run_arms(sweep_of(command), arms, "Grid")
+    runs = run_groups(sweep_of(command), groups, "Grid")
     rows, margins = [], {}
     for rule, place in itertools.product(RULES, places):
         if (adaptive := runs[rule, place, "adaptive"]).scored:

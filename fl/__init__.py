@@ -4,10 +4,9 @@ import sys
 from pathlib import Path
 
 # A `common` folder of the user's must not hide ours.
-if Path(sys.path[0], "common").is_dir() and not Path(sys.path[0]).samefile(
-    Path(__file__).parents[1]
-):
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+_first, _ours = Path(sys.path[0]).resolve(), Path(__file__).resolve().parents[1]
+if _first != _ours and (_first / "common").is_dir():
+    sys.path.insert(0, str(_ours))
 
 from common.compute.process import environment
 

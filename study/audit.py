@@ -13,12 +13,12 @@ from common.config import Config, Natural, Section
 from common.errors import listing
 from common.files import write_atomically
 from common.network.wiring import Wiring
-from common.run.plan import Plan
-from dl import Gossip
-from dl.graph import build_graph, mixing_weights, wiring_of
-from study import exposure, figures
-from study.arms import CATALOGS
-from study.findings import Finding, Study, Table
+from dl import GossipPlan
+from study.analysis import exposure
+from study.analysis.runs import CATALOGS
+from study.rendering import figures
+from study.rendering.findings import Finding, Table
+from study.store.studies import Study
 
 _MOST_ROWS = 40
 
@@ -29,23 +29,27 @@ class Options(Section):
 
 
 def audit(config: Config, added_edges: int = 3) -> Study:
-    plan = Plan(Gossip, config)
-    roster, graph = plan.roster, build_graph(plan)
-    weights, wiring = mixing_weights(graph, plan), wiring_of(graph, plan)
-    server, _ = plan.server_wirings()
-    matrix, honest_graph = exposure.as_matrix(weights), graph.subgraph(roster.honest)
-    seat, influence, overrides = exposure.most_dangerous_seat(graph, weights)
-    nodes = _node_facts(plan, wiring)
+    return _audit(GossipPlan(config), added_edges)
+
+
+def _audit(plan: GossipPlan, added_edges: int) -> Study:
+    roster, graph = plan.roster, plan.graph()
+    links = plan.links(graph)
+    gossip, server = plan.schedule(links).full, plan.schedule(plan.server_links()).full
+    wiring, honest_graph = gossip.wiring, graph.subgraph(roster.honest)
+    matrix = exposure.mixing_matrix(links)
+    seat, influence, overrides = exposure.most_dangerous_seat(graph, matrix)
+    nodes = _node_facts(plan, graph, wiring)
     data = {
-        "settings": plan.settings | {"links": config.adversary.links},
+        "settings": plan.settings | {"links": plan.config.adversary.links},
         "nodes": nodes,
-        "fl_adversary_weight": server.byzantine_weights[0],
+        "fl_adversary_weight": server.wiring.byzantine_weights[0],
         "spectral_gap": exposure.spectral_gap(matrix),
         "doubly_stochastic": exposure.is_doubly_stochastic(matrix),
         "honest_components": nx.number_connected_components(honest_graph),
         "models_sent": {
-            name: {"total": each.messages_sent.total(), "busiest": max(each.messages_sent.values())}
-            for name, each in (("dl", wiring), ("fl", server))
+            name: {"total": int(each.sent.sum()), "busiest": int(each.sent.max())}
+            for name, each in (("dl", gossip), ("fl", server))
         },
         "most_dangerous_seat": {
             "node": roster.names[seat],
@@ -59,32 +63,26 @@ def audit(config: Config, added_edges: int = 3) -> Study:
     return Study("audit", [_finding(plan, data)], data)
 
 
-def _node_facts(plan: Plan, wiring: Wiring) -> list[dict[str, Any]]:
+def _node_facts(plan: GossipPlan, graph: nx.Graph, wiring: Wiring) -> list[dict[str, Any]]:
     pre = [stage() for stage in plan.pre]
-    rules = {name: kind() for name, kind in AGGREGATORS.builtins.items()} | {
-        plan.aggregator.name: plan.new_rule()
-    }
+    rules = {name: kind() for name, kind in AGGREGATORS.builtins.items()}
+    rules[plan.aggregator.name] = plan.new_rule()
     defences = {name: Defence(rule, pre, f=plan.f) for name, rule in rules.items()}
     refused: dict[int, list[str]] = {}
     for group in wiring.groups:
-        n = len(group.senders[0])
-        names = [
-            name
-            for name, defence in defences.items()
-            if defence.shortfall(n, defence.wanted_f(group))
-        ]
-        refused |= dict.fromkeys(group.ids, names)
-    can_override = exposure.overridable(wiring)
+        short = [name for name, d in defences.items() if d.shortfall(group.n, d.wanted_f(group))]
+        refused |= dict.fromkeys(group.ids, short)
+    overridable = exposure.overridable(graph, set(plan.roster.byzantine))
     return [
         {
-            "node": name,
-            "degree": len(wiring.inputs[rank]) - 1,
+            "node": plan.roster.names[node],
+            "degree": graph.degree[node],
             "adversary_weight": wiring.byzantine_weights[rank],
-            "can_be_overridden": can_override[rank],
-            "rules_that_apply": [rule for rule in rules if rule not in refused[rank]],
-            "rules_that_do_not": refused[rank],
+            "can_be_overridden": node in overridable,
+            "rules_that_apply": [rule for rule in rules if rule not in refused[node]],
+            "rules_that_do_not": refused[node],
         }
-        for rank, name in enumerate(plan.roster.honest_names)
+        for rank, node in enumerate(plan.roster.honest)
     ]
 
 
@@ -93,22 +91,21 @@ def _danger(node: dict[str, Any]) -> tuple[float, bool, int]:
 
 
 def _protection(
-    plan: Plan, graph: nx.Graph, nodes: list[dict[str, Any]], count: int
+    plan: GossipPlan, graph: nx.Graph, nodes: list[dict[str, Any]], count: int
 ) -> dict[str, Any]:
     """New links for the weakest node, and what they would change for it."""
-    roster = plan.roster
+    roster, byzantine = plan.roster, set(plan.roster.byzantine)
     rank = max(range(len(nodes)), key=lambda rank: _danger(nodes[rank]))
     weakest = roster.honest[rank]
-    partners = exposure.protective_partners(graph, weakest, set(roster.byzantine), count)
+    partners = exposure.protective_partners(graph, weakest, byzantine, count)
     better = graph.copy()
     better.add_edges_from((weakest, partner) for partner in partners)
     after: dict[str, Any] = {"adversary_weight": None}
     if plan.mixing != "file":  # else the new links' weights are the user's to choose
-        after["adversary_weight"] = wiring_of(better, plan).byzantine_weights[rank]
-    heard = [dict.fromkeys([node, *better[node]], 1.0) for node in roster.honest]
-    after["can_be_overridden"] = exposure.overridable(Wiring(roster, heard, False, plan.device))[
-        rank
-    ]
+        after["adversary_weight"] = plan.schedule(plan.links(better)).full.wiring.byzantine_weights[
+            rank
+        ]
+    after["can_be_overridden"] = weakest in exposure.overridable(better, byzantine)
     return {
         "node": roster.names[weakest],
         "link_to": [roster.names[p] for p in partners],
@@ -117,66 +114,45 @@ def _protection(
     }
 
 
-def _finding(plan: Plan, data: dict[str, Any]) -> Finding:
-    nodes, fair = data["nodes"], data["fl_adversary_weight"]
-    shown = sorted(nodes, key=_danger, reverse=True)[:_MOST_ROWS]
-    rows = [
-        [
-            node["node"],
-            _yes(node["can_be_overridden"]),
-            listing(node["rules_that_do_not"]),
-            str(node["degree"]),
-            f"{node['adversary_weight']:.3f}",
-            f"{fair:.3f}",
-        ]
-        for node in shown
-    ]
-    caption = (
-        "Honest nodes, most exposed first"
-        + f" ({len(shown)} of {len(nodes):,}; the JSON has all)" * (len(shown) < len(nodes))
+def _finding(plan: GossipPlan, data: dict[str, Any]) -> Finding:
+    nodes = data["nodes"]
+    exposed = sum(node["adversary_weight"] > data["fl_adversary_weight"] + 1e-9 for node in nodes)
+    overridden = sum(node["can_be_overridden"] for node in nodes)
+    verdict = (
+        f"{exposed} of {len(nodes)} honest nodes give the adversary more weight than FL does, "
+        f"and a local adversary can override {overridden} under the mean."
     )
-    header = [
-        "node",
-        "can be overridden",
-        f"rules short of inputs (f={plan.f})",
-        "degree",
-        "adversary's weight",
-        "in FL",
-    ]
-    seat, sent = data["most_dangerous_seat"], data["models_sent"]
-    facts = [
+    title = f"Audit of {display.described(plan.settings['topology'])}, {len(data['names']):,} nodes"
+    tables = [_node_table(plan, data), _graph_table(plan, data)]
+    return Finding(title, verdict, [_advice(data["protection"])], tables)
+
+
+def _node_table(plan: GossipPlan, data: dict[str, Any]) -> Table:
+    nodes, rows = data["nodes"], []
+    for node in sorted(nodes, key=_danger, reverse=True)[:_MOST_ROWS]:
+        words = [node["node"], _yes(node["can_be_overridden"]), listing(node["rules_that_do_not"])]
+        weights = [f"{node['adversary_weight']:.3f}", f"{data['fl_adversary_weight']:.3f}"]
+        rows.append([*words, str(node["degree"]), *weights])
+    cut = f" ({len(rows)} of {len(nodes):,}; the JSON has all)" if len(rows) < len(nodes) else ""
+    refused = f"rules short of inputs (f={plan.f})"
+    header = ["node", "can be overridden", refused, "degree", "adversary's weight", "in FL"]
+    return Table(f"Honest nodes, most exposed first{cut}.", header, rows, left=3)
+
+
+def _graph_table(plan: GossipPlan, data: dict[str, Any]) -> Table:
+    seat, parts = data["most_dangerous_seat"], data["honest_components"]
+    dl, fl = data["models_sent"]["dl"], data["models_sent"]["fl"]
+    power = f"{seat['mean_weight']:.3f} on the others, can override {seat['can_override']}"
+    rows = [
         ["Byzantine", listing(plan.roster.byzantine_names)],
         ["Spectral gap", f"{data['spectral_gap']:.3g}"],
         [f"Doubly stochastic ({plan.mixing} weights)", _yes(data["doubly_stochastic"])],
-        [
-            "Honest nodes stay connected",
-            "yes" if data["honest_components"] == 1 else f"no, {data['honest_components']} parts",
-        ],
-        ["Models sent a round", f"{sent['dl']['total']:,}, against {sent['fl']['total']:,} in FL"],
-        [
-            "By the busiest participant",
-            f"{sent['dl']['busiest']:,}, against {sent['fl']['busiest']:,} in FL",
-        ],
-        [
-            "Most dangerous seat",
-            f"{seat['node']}: mean weight {seat['mean_weight']:.3f} on the others, can "
-            f"override {seat['can_override']}",
-        ],
+        ["Honest nodes stay connected", "yes" if parts == 1 else f"no, {parts} parts"],
+        ["Models sent a round", f"{dl['total']:,}, against {fl['total']:,} in FL"],
+        ["By the busiest participant", f"{dl['busiest']:,}, against {fl['busiest']:,} in FL"],
+        ["Most dangerous seat", f"{seat['node']}: mean weight {power}"],
     ]
-    exposed = sum(node["adversary_weight"] > fair + 1e-9 for node in nodes)
-    verdict = (
-        f"{exposed} of {len(nodes)} honest nodes give the adversary more weight "
-        "than FL does, and a local "
-        f"adversary can override {sum(node['can_be_overridden'] for node in nodes)} under the mean."
-    )
-    tables = [
-        Table(f"{caption}.", header, rows, left=3),
-        Table("The graph.", ["property", "value"], facts, left=2),
-    ]
-    title = (
-        f"Audit of {display.described(plan.settings['topology'])}, {len(plan.roster.names):,} nodes"
-    )
-    return Finding(title, verdict, [_advice(data["protection"])], tables)
+    return Table("The graph.", ["property", "value"], rows, left=2)
 
 
 def _advice(protection: dict[str, Any]) -> str:
@@ -185,18 +161,13 @@ def _advice(protection: dict[str, Any]) -> str:
         return f"The weakest node is {node}. No link is proposed for it."
     effects = []
     if after["adversary_weight"] is not None:
-        effects.append(
-            f"takes the adversary's weight on it from {before['adversary_weight']:.3f} to "
-            f"{after['adversary_weight']:.3f}"
-        )
+        change = f"from {before['adversary_weight']:.3f} to {after['adversary_weight']:.3f}"
+        effects.append(f"takes the adversary's weight on it {change}")
     if before["can_be_overridden"]:
-        effects.append(
-            "leaves it open to an override" if after["can_be_overridden"] else "ends the override"
-        )
-    return (
-        f"The weakest node is {node}. Linking it to {listing(protection['link_to'])} "
-        f"{' and '.join(effects) or 'dilutes the adversary'}."
-    )
+        still = after["can_be_overridden"]
+        effects.append("leaves it open to an override" if still else "ends the override")
+    effect = " and ".join(effects) or "dilutes the adversary"
+    return f"The weakest node is {node}. Linking it to {listing(protection['link_to'])} {effect}."
 
 
 def _yes(value: bool) -> str:
@@ -204,8 +175,9 @@ def _yes(value: bool) -> str:
 
 
 def main(command: Command) -> None:
-    study = audit(command.config, command.options.added_edges)
-    display.notes([Plan(Gossip, command.config)])
+    plan = GossipPlan(command.config)
+    study = _audit(plan, command.options.added_edges)
+    display.notes([plan])
     study.findings[0].show()
     folder = study.store(command.config.out, study.data["settings"])
     for kind, content in figures.files(figures.exposure, study.data).items():

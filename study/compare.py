@@ -1,37 +1,39 @@
 """FL or DL? A ladder of runs that changes one thing at a time, each rung beside its control."""
 
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from common.catalog import label
 from common.cli import display
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
+from common.cli.progress import shown_sweep
 from common.config import Config, Count
 from common.inputs import pinned
 from common.run.plan import Plan
 from common.run.sweep import Sweep
-from study.arms import (
+from study.analysis.intervals import Estimate, unrounded
+from study.analysis.runs import (
     CATALOGS,
     CONTROL,
-    KINDS,
+    Changes,
     Runs,
+    folders_of,
+    make_plan,
     plans_over,
-    run_arms,
+    run_groups,
     sweep_of,
     what_seeds_vary,
 )
-from study.findings import Finding, Panel, Series, Study, Table, percent
-from study.intervals import Estimate
-from study.seats import extreme_seats, on_complete_graph
+from study.analysis.seats import extreme_seats, on_complete_graph
+from study.rendering.findings import Finding, Panel, Series, Table, percent
+from study.store.studies import Study
 
-ALONE, FL, CONSISTENT, COMPLETE = (
-    "training alone",
-    "FL",
-    "DL complete, one message",
-    "DL complete, own messages",
-)
+ALONE, FL = "training alone", "FL"
+CONSISTENT, COMPLETE = "DL complete, one message", "DL complete, own messages"
 _TERMS = ("the aggregator's reference point", "inconsistent messages", "sparsity")
 
 
@@ -44,6 +46,7 @@ class Options(SweepOptions):
 class Rung:
     control: Runs
     attacked: Runs
+    """The control itself, where there is no attack."""
 
     @property
     def damage(self) -> np.ndarray:
@@ -53,40 +56,36 @@ class Rung:
 @pinned()
 def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study:
     """One finding for each seat of the adversary."""
-    seed_list = range(config.seed, config.seed + seeds)
-    plans = plans_over(seed_list, "dl", config, {})
-    sweep = sweep or Sweep()
+    plans = plans_over(range(config.seed, config.seed + seeds), "dl", config, {})
+    sweep = sweep or shown_sweep()
     sweep.check(plans[0])  # what was asked for must be possible, even if some other rung is not
     display.notes(plans)
-    top = f"DL {plans[0].transport.name}"
-    arms: dict[tuple[str, str, bool], list[Plan]] = {}
-    for seat, seated in extreme_seats(plans).items():
-        for plan, nodes in zip(plans, seated, strict=True):
+    top, seats = f"DL {label(config.topology.name)}", extreme_seats(plans)
+    groups = defaultdict(list)
+    for seat, nodes_by_seed in seats.items():
+        for plan, nodes in zip(plans, nodes_by_seed, strict=True):
             for rung, (setting, changes) in _ladder(plan, top, nodes).items():
-                sides = {False: changes | CONTROL}
+                control = make_plan(setting, plan.config, changes | CONTROL)
+                groups[seat, rung, "control"].append(control)
                 if plan.attacked and rung != ALONE:
-                    sides[True] = changes
-                for attacked, side in sides.items():
-                    run = Plan(KINDS[setting], plan.config.replace(side))
-                    arms.setdefault((seat, rung, attacked), []).append(run)
-    runs = run_arms(sweep, arms, "Comparison")
+                    groups[seat, rung, "attacked"].append(make_plan(setting, plan.config, changes))
+    runs = run_groups(sweep, groups, "Comparison")
 
-    findings, data = [], {}
-    for seat in dict.fromkeys(seat for seat, _, _ in arms):
-        rungs = {
-            rung: Rung(control, runs.get((seat, rung, True), control))
-            for (at, rung, attacked), control in runs.items()
-            if at == seat and not attacked
-        }
-        finding, data[seat] = _finding(rungs, top, plans, seat)
-        findings.append(finding)
-    folders = sorted({plan.folder.name for arm in arms.values() for plan in arm})
-    return Study("compare", findings, {"seats": data, "runs": folders})
+    findings, numbers = [], {}
+    for seat in seats:
+        rungs = {}
+        for rung in (ALONE, FL, CONSISTENT, COMPLETE, top):
+            controls = runs[seat, rung, "control"]
+            rungs[rung] = Rung(controls, runs.get((seat, rung, "attacked"), controls))
+        gaps = _gaps(rungs, top, plans[0].attacked)
+        findings.append(_finding(rungs, top, gaps, plans, seat))
+        numbers[seat] = {name: unrounded(by_seed) for name, by_seed in gaps.items()}
+    return Study("compare", findings, {"seats": numbers, "runs": folders_of(runs.values())})
 
 
-def _ladder(plan: Plan, top: str, seat: list[str]) -> dict[str, tuple[str, dict[str, Any]]]:
+def _ladder(plan: Plan, top: str, seat: list[str]) -> dict[str, tuple[str, Changes]]:
     # Without sites, data goes by rank and not by seat, so all seats share the lower rungs.
-    byzantine = seat if plan.sites else plan.roster.byzantine_names
+    byzantine = seat if plan.data.sites else plan.roster.byzantine_names
     complete = on_complete_graph(plan) | {"adversary.nodes": byzantine}
     return {
         ALONE: ("dl", complete | {"topology": "alone", "aggregator": "mean", "pre": []}),
@@ -97,23 +96,24 @@ def _ladder(plan: Plan, top: str, seat: list[str]) -> dict[str, tuple[str, dict[
     }
 
 
-def _finding(
-    rungs: dict[str, Rung], top: str, plans: list[Plan], seat: str
-) -> tuple[Finding, dict[str, Any]]:
-    plan, steps = plans[0], (FL, CONSISTENT, COMPLETE, top)
-    differences = {"with no attacker": rungs[FL].control.accuracy - rungs[top].control.accuracy}
-    if plan.attacked:
-        differences["in damage"] = rungs[top].damage - rungs[FL].damage
-        for term, lower, upper in zip(_TERMS, steps, steps[1:], strict=False):
-            differences[f"  from {term}"] = rungs[upper].damage - rungs[lower].damage
-        differences["under attack, in all"] = (
-            rungs[FL].attacked.accuracy - rungs[top].attacked.accuracy
-        )
-    gaps = {name: Estimate.of(values) for name, values in differences.items()}
+def _gaps(rungs: dict[str, Rung], top: str, attacked: bool) -> dict[str, np.ndarray]:
+    """How far the top rung falls behind FL, by seed."""
+    fl, dl = rungs[FL], rungs[top]
+    gaps = {"with no attacker": fl.control.accuracy - dl.control.accuracy}
+    if attacked:
+        gaps["in damage"] = dl.damage - fl.damage
+        steps = itertools.pairwise([fl, rungs[CONSISTENT], rungs[COMPLETE], dl])
+        for term, (lower, upper) in zip(_TERMS, steps, strict=True):
+            gaps[f"from {term}"] = upper.damage - lower.damage
+        gaps["under attack, in all"] = fl.attacked.accuracy - dl.attacked.accuracy
+    return gaps
 
-    reasons = dict.fromkeys(
-        rung.attacked.reason for rung in rungs.values() if not rung.attacked.scored
-    )
+
+def _finding(
+    rungs: dict[str, Rung], top: str, by_seed: dict[str, np.ndarray], plans: list[Plan], seat: str
+) -> Finding:
+    plan, gaps = plans[0], {name: Estimate.of(values) for name, values in by_seed.items()}
+    reasons = dict.fromkeys(r.attacked.reason for r in rungs.values() if not r.attacked.scored)
     text = [what_seeds_vary(plans), *(f"Not applicable: {reason}" for reason in reasons)]
     if plan.oracle:
         text.append("The aggregator is an oracle: it is told who is Byzantine.")
@@ -121,20 +121,10 @@ def _finding(
         text.append("The FL rung runs another strategy, and the first term includes that change.")
     attack = display.described(plan.settings["attack"] | {"epsilon": plan.epsilon})
     rule = display.defence_of(plan.settings)
-    about = f"attack {attack}, {rule}, {plan.dataset.name}, {plan.model.name}"
-    title = f"FL or {top}{seat and ', ' + seat}: {about}"
-    numbers = {
-        name.strip(): {
-            "mean": gap.mean,
-            "low": gap.low,
-            "high": gap.high,
-            "by_seed": differences[name].tolist(),
-        }
-        for name, gap in gaps.items()
-    }
-    return Finding(
-        title, _verdict(gaps, rungs, top, plan), text, _tables(rungs, top, gaps), _panels(rungs)
-    ), numbers
+    where = f"{top}, {seat}" if seat else top
+    title = f"FL or {where}: attack {attack}, {rule}, {plan.dataset.name}, {plan.model.name}"
+    verdict = _verdict(rungs, top, gaps)
+    return Finding(title, verdict, text, _tables(rungs, top, gaps), _panels(rungs))
 
 
 def _tables(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> list[Table]:
@@ -146,7 +136,7 @@ def _tables(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> list
         caption = "Balanced accuracy, as the classes are skewed."
         tables.append(Table(caption, ["rung", "control", "attacked"], rows))
     caption = f"How far {top} falls behind FL. The indented terms sum to the gap in damage."
-    rows = [[name, gap.points] for name, gap in gaps.items()]
+    rows = [[name.replace("from", "  from"), gap.points] for name, gap in gaps.items()]
     return [*tables, Table(caption, ["gap", "points"], rows)]
 
 
@@ -161,53 +151,42 @@ def _row(name: str, rung: Rung) -> list[str]:
 
 
 def _scores(rung: Rung, keys: list[str]) -> list[str]:
-    attacked = [
-        "-" if rung.attacked is rung.control else percent(rung.attacked[key]) for key in keys
-    ]
-    return [percent(rung.control[key]) for key in keys] + attacked
+    control = [percent(rung.control[key]) for key in keys]
+    if rung.attacked is rung.control:
+        return control + ["-" for _ in keys]
+    return control + [percent(rung.attacked[key]) for key in keys]
 
 
-def _verdict(gaps: dict[str, Estimate], rungs: dict[str, Rung], top: str, plan: Plan) -> str:
+def _verdict(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> str:
     base = gaps["with no attacker"]
     level = {1: f"{top} is behind FL", -1: f"{top} is ahead of FL", 0: "the gap is inconclusive"}
     without = f"With no attacker, {level[base.sign]} ({base.points} points)."
-    if not plan.attacked:
+    if "in damage" not in gaps:
         return without
     if not rungs[FL].attacked.scored:
         damage = Estimate.of(rungs[top].damage)
         effect = {1: "does damage", -1: "helps", 0: "is inconclusive"}[damage.sign]
-        return (
-            f"This run has no FL form. In {top} the attack {effect} "
-            f"({damage.points} points). {without}"
-        )
+        found = f"In {top} the attack {effect} ({damage.points} points)."
+        return f"This run has no FL form. {found} {without}"
     gap, overall = gaps["in damage"], gaps["under attack, in all"]
-    under = f"Under attack, {level[overall.sign]} ({overall.points})."
-    if not gap.sign:
-        return (
-            f"inconclusive: the gap in damage, {gap.points} points, may be zero. {without} {under}"
-        )
-    cause = max(
-        _TERMS, key=lambda term: np.nan_to_num(gap.sign * gaps[f"  from {term}"].mean, nan=-np.inf)
-    )
-    amount = "more" if gap.sign > 0 else "less"
-    return (
-        f"{top} takes {amount} damage than FL ({gap.points} points); the largest term is "
-        f"{cause}. {without} {under}"
-    )
+    if gap.sign:
+        shares = np.nan_to_num([gap.sign * gaps[f"from {t}"].mean for t in _TERMS], nan=-np.inf)
+        amount, cause = "more" if gap.sign > 0 else "less", _TERMS[shares.argmax()]
+        found = f"{top} takes {amount} damage than FL ({gap.points} points); "
+        found += f"the largest term is {cause}."
+    else:
+        found = f"inconclusive: the gap in damage, {gap.points} points, may be zero."
+    return f"{found} {without} Under attack, {level[overall.sign]} ({overall.points})."
 
 
 def _panels(rungs: dict[str, Rung]) -> list[Panel]:
-    shown = {
-        name: rung for name, rung in rungs.items() if rung.attacked.scored and rung.control.scored
-    }
+    shown = {name: r for name, r in rungs.items() if r.attacked.scored and r.control.scored}
     bars = [
-        Series.over_seeds(
-            side, list(shown), np.array([getattr(rung, side).accuracy for rung in shown.values()]).T
-        )
-        for side in ("control", "attacked")
+        Series.over_seeds("control", {name: r.control.accuracy for name, r in shown.items()}),
+        Series.over_seeds("attacked", {name: r.attacked.accuracy for name, r in shown.items()}),
     ]
     curves = [
-        Series.over_seeds(name, *rung.attacked.curve(), dashed=name in (ALONE, CONSISTENT))
+        Series.over_seeds(name, rung.attacked.curve(), dashed=name in (ALONE, CONSISTENT))
         for name, rung in shown.items()
     ]
     return [

@@ -9,14 +9,16 @@ import numpy as np
 
 from common.cli.command import Command, SweepOptions, as_overrides
 from common.cli.entry import entry_point
+from common.cli.progress import shown_sweep
 from common.config import Config, Count, flatten
 from common.errors import InputError, listing
 from common.inputs import pinned
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import Result
-from study.arms import CATALOGS, Runs, plans_over, run_arms, sweep_of
-from study.findings import Finding, Study, Table
+from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups, sweep_of
+from study.rendering.findings import Finding, Table
+from study.store.studies import Study
 
 TOLERANCE = 2.0
 """Points of accuracy. A cell may also differ by two of its published deviations."""
@@ -178,18 +180,18 @@ def published(
     seeds: int | None = None,
     sweep: Sweep | None = None,
 ) -> Study:
-    arms = {
+    groups = {
         (paper.title, cell.label): paper.plans(cell, config, seeds)
         for paper in papers
         for cell in paper.cells
     }
-    runs = run_arms(sweep or Sweep(), arms, "Published results")
+    runs = run_groups(sweep or shown_sweep(), groups, "Published results")
     findings, accuracies = [], {}
     for paper in papers:
         ours = {cell.label: _measured(cell, runs[paper.title, cell.label]) for cell in paper.cells}
         findings.append(_judged(paper, ours))
         accuracies[paper.title] = {label: values.tolist() for label, values in ours.items()}
-    folders = sorted(plan.folder.name for plans in arms.values() for plan in plans)
+    folders = sorted(plan.folder.name for plans in groups.values() for plan in plans)
     return Study("published", findings, {"runs": folders, "accuracy": accuracies})
 
 

@@ -12,15 +12,16 @@ from common.cli import display
 from common.cli.command import Command
 from common.cli.entry import entry_point
 from common.config import Count, Section, flatten
+from common.data.delimited import csv_text, table_of
 from common.files import write_atomically
-from common.store.results import SCORED, Result, csv_text
-from study import export, figures, overview
-from study.arms import CATALOGS
-from study.conditions import Condition, conditions_of
-from study.findings import Finding, Table, slug_of
-from study.heat_maps import heat_maps
-from study.leaderboard import leaderboards
-from study.results import Store, read_store, rows_of
+from common.store.results import SCORED, Result
+from study.analysis.conditions import Condition, conditions_of
+from study.analysis.runs import CATALOGS
+from study.rendering import export, figures, overview
+from study.rendering.findings import Finding, Table
+from study.rendering.heat_maps import heat_maps
+from study.rendering.leaderboard import leaderboards
+from study.store.results import Store, read_store, rows_of
 
 _GENERATED = "generated.txt"
 
@@ -55,18 +56,18 @@ class Part:
 def report(out: str | Path = "outputs", most_panels: int = 18) -> Path:
     """Writes `report/` in the store, and returns the page's path."""
     store = read_store(out)
-    files: dict[str, str | bytes] = {"tables/runs.csv": csv_text(rows_of(store.results))}
+    files: dict[str, str | bytes] = {"tables/runs.csv": csv_text(table_of(rows_of(store.results)))}
     parts = list(_parts(store, most_panels))
     for number, part in enumerate(parts, 1):
-        files |= part.render(f"{number:02}-{slug_of(part.finding.title)}")
-    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True)
+        files |= part.render(f"{number:02}-{part.finding.slug}")
+    template = Path(__file__).parent / "rendering" / "report.html.jinja"
+    page = jinja2.Template(template.read_text(encoding="utf-8"), autoescape=True)
     files["index.html"] = page.render(parts=parts, runs=len(store.results))
     return _replace_files(Path(out).expanduser() / "report", files) / "index.html"
 
 
 def _parts(store: Store, most: int) -> Iterator[Part]:
-    stressed = [study for study in store.studies if study.kind == "stress"]
+    stressed = [study.data for study in store.studies if study.kind == "stress"]
     yield from map(Part, leaderboards(stressed))
     for study in sorted(store.studies, key=lambda study: study.kind == "stress"):
         pictures = [(figures.exposure, study.data)] if study.kind == "audit" else []
@@ -118,25 +119,15 @@ def _shared_settings(conditions: list[Condition]) -> Table:
     for condition in conditions:
         for key, value in condition.settings.items():
             values.setdefault(key, {})[str(value)] = None
-    return Table(
-        "Every value that a setting takes.",
-        ["key", "values"],
-        [[key, "; ".join(seen)] for key, seen in values.items()],
-        left=2,
-    )
+    rows = [[key, "; ".join(seen)] for key, seen in values.items()]
+    return Table("Every value that a setting takes.", ["key", "values"], rows, left=2)
 
 
 def _versions(results: list[Result]) -> Table:
     found = (flatten(result.run["versions"] | (result.run["hardware"] or {})) for result in results)
-    pairs = sorted(
-        {(name, str(value)) for each in found for name, value in each.items() if value is not None}
-    )
-    return Table(
-        "What ran them.",
-        ["software or hardware", "version"],
-        [list(pair) for pair in pairs],
-        left=2,
-    )
+    pairs = {(k, str(v)) for each in found for k, v in each.items() if v is not None}
+    rows = [list(pair) for pair in sorted(pairs)]
+    return Table("What ran them.", ["software or hardware", "version"], rows, left=2)
 
 
 def _replace_files(folder: Path, files: dict[str, str | bytes]) -> Path:

@@ -1,30 +1,39 @@
 """Every experiment of arXiv 2303.03829, with a verdict on each claim from the runs alone."""
 
-import inspect
 from typing import Any
 
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
+from common.cli.progress import shown_sweep
 from common.config import Config, Count
 from common.errors import InputError, listing
 from common.inputs import pinned
-from common.run.plan import Plan
 from common.run.sweep import Sweep
-from study.arms import CATALOGS, Runs, plans_over, run_arms, sweep_of, what_seeds_vary
-from study.claims import CLAIMS, Evidence
-from study.findings import Finding, Study, Table
-from study.intervals import Estimate
-
-_SET_BY_THE_EXPERIMENTS = (
-    "nodes",
-    "topology",
-    "aggregator",
-    "pre",
-    "strategy",
-    "attack",
-    "epsilon",
-    "adversary",
+from study.analysis.claims import Claim, Difference, RunsByKey
+from study.analysis.intervals import Estimate, unrounded
+from study.analysis.runs import (
+    CATALOGS,
+    folders_of,
+    plans_over,
+    run_groups,
+    sweep_of,
+    what_seeds_vary,
 )
+from study.rendering.evidence import EVIDENCE
+from study.rendering.findings import Finding, Table
+from study.store.studies import Study
+
+_FIXED = ("nodes", "topology", "aggregator", "pre", "strategy", "attack", "epsilon", "adversary")
+_MEASURES = (
+    "accuracy_mean",
+    "accuracy_by_node",
+    "model_norm",
+    "consensus_distance",
+    "target_distance",
+    "bytes_total",
+    "bytes_busiest",
+)
+_WORDS = {1: "holds", 0: "inconclusive", -1: "fails"}
 
 
 class Options(SweepOptions):
@@ -36,84 +45,71 @@ class Options(SweepOptions):
 
 @pinned()
 def reproduce(config: Config, seeds: int = 3, sweep: Sweep | None = None) -> Study:
-    asked: list[tuple[list[Plan], Runs]] = []
+    seed_range = range(config.seed, config.seed + seeds)
+    groups = {
+        (claim, key): plans_over(seed_range, setting, config, changes)
+        for claim in EVIDENCE
+        for key, (setting, changes) in claim.runs.items()
+    }
+    runs = run_groups(sweep or shown_sweep(), groups, "Reproduction")
+    if reasons := [each.reason for each in runs.values() if not each.scored]:
+        raise InputError(f"The paper's experiments cannot run with these settings. {reasons[0]}")
 
-    def ask(setting: str, **changes: Any) -> Runs:
-        asked.append(
-            (
-                plans_over(range(config.seed, config.seed + seeds), setting, config, changes),
-                Runs([]),
-            )
-        )
-        return asked[-1][1]
-
-    claims = [claim(ask) for claim in CLAIMS]
-    for claim in claims:
-        next(claim)
-    arms = run_arms(
-        sweep or Sweep(), {n: plans for n, (plans, _) in enumerate(asked)}, "Reproduction"
-    )
-    for number, (_, runs) in enumerate(asked):
-        runs.results = arms[number].results
-        if not runs.scored:
-            raise InputError(
-                f"The paper's experiments cannot run with these settings. {runs.reason}"
-            )
-
-    plans = asked[0][0]
-    method = (
-        f"{plans[0].dataset.name}, {plans[0].model.name}, {config.rounds} rounds. "
-        f"{what_seeds_vary(plans)}"
-    )
-    if diverged := len(
-        {r.folder for _, runs in asked for r in runs.results if r.status == "diverged"}
-    ):
-        method += f" {diverged} runs of the reproduction diverged, and score chance."
-    findings = []
-    for function, claim in zip(CLAIMS, claims, strict=True):
-        evidence = next(claim)
-        assert evidence is not None
-        findings.append(_judged(inspect.getdoc(function) or "", evidence, method))
-    return Study(
-        "reproduce",
-        findings,
-        {"runs": sorted({p.folder.name for plans, _ in asked for p in plans})},
-    )
+    plans = next(iter(groups.values()))
+    method = f"{plans[0].dataset.name}, {plans[0].model.name}, {config.rounds} rounds. "
+    method += what_seeds_vary(plans)
+    results = [result for each in runs.values() for result in each.results]
+    if diverged := {result.folder for result in results if result.status == "diverged"}:
+        method += f" {len(diverged)} runs of the reproduction diverged, and score chance."
+    findings, numbers = [], {}
+    for claim in EVIDENCE:
+        own = {key: runs[claim, key] for key in claim.runs}
+        findings.append(_finding(claim, own, method))
+        numbers[claim.title] = _numbers(claim, own)
+    return Study("reproduce", findings, {"runs": folders_of(runs.values()), "claims": numbers})
 
 
-def _judged(doc: str, evidence: Evidence, method: str) -> Finding:
+def verdict(differences: list[Difference]) -> str:
     """A claim holds if every difference is surely positive, and fails if any is surely negative."""
-    title, _, claim = doc.partition("\n\n")
-    words = {1: "holds", 0: "inconclusive", -1: "fails"}
-    estimates = [Estimate.of(values) for _, values, _ in evidence.tests]
-    rows = [
-        [name, words[estimate.sign], f"{estimate.points} points" if accuracy else estimate.text()]
-        for (name, _, accuracy), estimate in zip(evidence.tests, estimates, strict=True)
+    signs = [Estimate.of(difference.by_seed).sign for difference in differences]
+    counts = f"{signs.count(1)} of {len(signs)} tests hold, {signs.count(-1)} fail"
+    return f"{_WORDS[min(signs)]} ({counts})"
+
+
+def _finding(claim: Claim, runs: RunsByKey, method: str) -> Finding:
+    differences, tests = list(claim.judge(runs)), []
+    for difference in differences:
+        estimate = Estimate.of(difference.by_seed)
+        size = f"{estimate.points} points" if difference.of_accuracy else estimate.text()
+        tests.append([difference.name, _WORDS[estimate.sign], size])
+    (header, *rows), panels = EVIDENCE[claim](runs)
+    caption = "The claim needs each difference to be positive."
+    tables = [
+        Table("At the last round, mean over seeds.", header, rows),
+        Table(caption, ["test", "result", "difference"], tests, left=2),
     ]
-    signs = [estimate.sign for estimate in estimates]
-    verdict = (
-        f"{words[min(signs)]} ({signs.count(1)} of {len(signs)} tests hold, {signs.count(-1)} fail)"
-    )
-    tests = Table(
-        "The claim needs each difference to be positive.",
-        ["test", "result", "difference"],
-        rows,
-        left=2,
-    )
-    return Finding(
-        title, verdict, [f"Claim: {claim}", method], [evidence.table, tests], evidence.panels
-    )
+    text = [f"Claim: {claim.statement}", method]
+    return Finding(claim.title, verdict(differences), text, tables, panels)
+
+
+def _numbers(claim: Claim, runs: RunsByKey) -> dict[str, Any]:
+    measured = [
+        {"setting": setting, "changes": changes}
+        | {name: [result.summary.get(name) for result in runs[key].results] for name in _MEASURES}
+        for key, (setting, changes) in claim.runs.items()
+    ]
+    differences = {each.name: unrounded(each.by_seed) for each in claim.judge(runs)}
+    return {"differences": differences, "measured": measured}
 
 
 def main(command: Command) -> None:
-    if fixed := [key for key in _SET_BY_THE_EXPERIMENTS if key in command.cells[0]]:
+    if fixed := [key for key in _FIXED if key in command.cells[0]]:
         raise InputError(
             f"The paper's experiments set {listing(fixed)} themselves. For your "
             "own, use study.compare."
         )
-    config = command.with_defaults(
-        {"model.name": "mlp"} if command.options.quick else {"dataset.name": "mnist"}
-    ).config
+    defaults = {"model.name": "mlp"} if command.options.quick else {"dataset.name": "mnist"}
+    config = command.with_defaults(defaults).config
     reproduce(config, command.options.seeds, sweep_of(command)).present(config.out)
 
 

@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import networkx as nx
@@ -31,8 +31,26 @@ _STYLE: Any = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
+_BELOW_THE_NODE: dict[str, Any] = {
+    "xytext": (0, -18),
+    "textcoords": "offset points",
+    "ha": "center",
+    "size": 8,
+    "bbox": {"facecolor": "white", "alpha": 0.75, "pad": 0.6, "linewidth": 0},
+}
 _MOST_LABELS = 40
 _MOST_EDGES = 5000
+
+
+class Scale(NamedTuple):
+    """How a node's value becomes its colour."""
+
+    label: str
+    top: float
+    colours: str
+
+
+_ACCURACY = Scale("accuracy", 1.0, "viridis")
 
 
 @contextlib.contextmanager
@@ -53,10 +71,7 @@ def draw_graph(
     names: Sequence[str],
     edges: Sequence[Sequence[int]] | None,
     values: Mapping[str, float],
-    *,
-    label: str = "accuracy",
-    top: float = 1.0,
-    colours: str = "viridis",
+    scale: Scale = _ACCURACY,
     proposed: Sequence[Sequence[int]] = (),
 ) -> None:
     """Honest nodes are those with a value. Without `edges`, all are linked to a server."""
@@ -65,67 +80,34 @@ def draw_graph(
     graph = nx.Graph(list(map(tuple, edges)))
     graph.add_nodes_from(node for node, name in enumerate(names) if name in values)
     places = _layout(graph)
-    shown = list(graph.edges)[:: max(1, graph.number_of_edges() // _MOST_EDGES)]
+    honest = [node for node in graph if names[node] in values]
     hostile = {node for node in graph if names[node] not in values and names[node] != "server"}
+
+    def draw_links(links: Sequence[Sequence[int]], **look: Any) -> None:
+        lines = [(places[a], places[b]) for a, b in links]
+        axes.add_collection(LineCollection(lines, zorder=1, **look))
+
+    shown = list(graph.edges)[:: max(1, graph.number_of_edges() // _MOST_EDGES)]
     tints = [BYZANTINE_COLOUR if hostile & set(edge) else "0.6" for edge in shown]
-    axes.add_collection(
-        LineCollection(
-            [(places[a], places[b]) for a, b in shown],
-            colors=tints,
-            linewidths=0.8,
-            alpha=0.7,
-            zorder=1,
-        )
-    )
-    axes.add_collection(
-        LineCollection(
-            [(places[a], places[b]) for a, b in proposed],
-            colors="#1a7f37",
-            linestyles="dashed",
-            linewidths=1.6,
-            zorder=1,
-        )
-    )
+    draw_links(shown, colors=tints, linewidths=0.8, alpha=0.7)
+    draw_links(proposed, colors="#1a7f37", linestyles="dashed", linewidths=1.6)
 
     area = min(260, max(8, 6000 / len(graph)))
-    honest = [node for node in graph if names[node] in values]
     xs, ys = np.array([places[node] for node in honest]).T
-    dots = axes.scatter(
-        xs,
-        ys,
-        s=area,
-        c=[values[names[node]] for node in honest],
-        cmap=colours,
-        vmin=0,
-        vmax=top,
-        edgecolors="0.3",
-        linewidths=0.5,
-    )
+    shades = [values[names[node]] for node in honest]
+    dots = axes.scatter(xs, ys, area, shades, cmap=scale.colours, edgecolors="0.3", linewidths=0.5)
+    dots.set_clim(0, scale.top)
     for node in graph.nodes - set(honest):
         marker, colour = ("X", BYZANTINE_COLOUR) if node in hostile else ("s", "0.3")
-        axes.scatter(
-            places[node][0],
-            places[node][1],
-            s=max(area, 60),
-            marker=marker,
-            color=colour,
-            edgecolors="white",
-        )
-    for node in graph if len(graph) <= _MOST_LABELS else []:
-        text = names[node][:20] + " (Byzantine)" * (node in hostile)
-        backing = {"facecolor": "white", "alpha": 0.75, "pad": 0.6, "linewidth": 0}
-        axes.annotate(
-            text,
-            places[node],
-            (0, -18),
-            textcoords="offset points",
-            ha="center",
-            size=8,
-            bbox=backing,
-        )
+        x, y = places[node]
+        axes.scatter(x, y, max(area, 60), marker=marker, color=colour, edgecolors="white")
+    if len(graph) <= _MOST_LABELS:
+        for node in graph:
+            role = " (Byzantine)" if node in hostile else ""
+            axes.annotate(names[node][:20] + role, places[node], **_BELOW_THE_NODE)
     axes.margins(0.16)
     axes.set_axis_off()
-    axes.figure.colorbar(dots, ax=axes, label=label, format=PercentFormatter(1), shrink=0.75)
+    axes.figure.colorbar(dots, ax=axes, label=scale.label, format=PercentFormatter(1), shrink=0.75)
 
 
 def draw_run(result: Result) -> None:
@@ -137,14 +119,12 @@ def draw_run(result: Result) -> None:
         left, right = figure.subplots(1, 2)
         draw_result_graph(left, result)
         points = np.array(list(curves.values()))
-        right.add_collection(
-            LineCollection(list(points), colors="0.65", linewidths=0.8, label="each honest node")
-        )
+        each = LineCollection(list(points), colors="0.65", linewidths=0.8, label="each honest node")
+        right.add_collection(each)
         right.plot(*points.mean(0).T, color="C0", linewidth=2, marker=".", label="mean")
         if victim := result.summary.get("victim"):
-            right.plot(
-                *np.array(curves[victim]).T, color=BYZANTINE_COLOUR, label=f"victim, node {victim}"
-            )
+            rounds, accuracies = np.array(curves[victim]).T
+            right.plot(rounds, accuracies, color=BYZANTINE_COLOUR, label=f"victim, node {victim}")
         right.set(xlabel="round", ylabel="accuracy", ylim=(0, 1), xlim=(0, None))
         right.yaxis.set_major_formatter(PercentFormatter(1))
         right.legend()

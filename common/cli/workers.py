@@ -16,11 +16,9 @@ from hydra.core.hydra_config import HydraConfig
 
 from common.compute import hardware
 from common.files import write_json
+from common.run.sweep import Cell
 
-OnRound = Callable[..., None]
 OnDone = Callable[[int, dict[str, Any]], None]
-Cell = Callable[[int | None, OnRound], dict[str, Any]]
-"""Runs on the GPU with the given number, if any, and returns its outcome."""
 
 
 @dataclass(frozen=True)

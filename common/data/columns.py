@@ -2,40 +2,37 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import pyarrow
 
+from common.data import delimited
 from common.data.dataset import Examples
-from common.data.delimited import SEPARATORS, folded, read_text, rows_of, spellings
+from common.data.delimited import folded
 from common.errors import InputError, listing, unknown
-
-if TYPE_CHECKING:
-    from common.data.table import Table
 
 MAX_CATEGORIES = 200
 _HEADER_WITHIN = 50  # rows
 _MISSING = {"", "?", "n/a", "#n/a", "nan", "null", "<na>"}
-_MISSING_NUMBER = _MISSING | {
-    "na",
-    "n.a.",
-    "none",
-    "missing",
-    "-",
-    "--",
-    ".",
-    "\N{EN DASH}",
-    "\N{EM DASH}",
-}
-_MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal and the thousands mark
+_DASHES = {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+_MISSING_NUMBER = _MISSING | _DASHES | {"na", "n.a.", "none", "missing", "."}
+_NUMBER_WITH_UNIT = r"(\W{0,3}|[a-z]{3} )\d[\d.,' ]*(\W{0,2}| [a-z]{1,3})"
 
 
-def read_table(table: "Table") -> Examples:
+def read_table(
+    files: Sequence[Path],
+    require_memory: Callable[[float], None],
+    label: str,
+    site: str | None,
+    drop: Sequence[str],
+    text: Sequence[str],
+    decimal: str | None,
+) -> Examples:
     """Cells are indexed by where they stand, so that every message can say so."""
-    frames = [_read_frame(file, table.label) for file in table.files()]
+    frames = [_read_frame(file, label) for file in files]
     if different := set(frames[0].columns) ^ set(frames[-1].columns):
         raise InputError(
             f"Only one of the training and test tables has: {listing(sorted(different))}."
@@ -47,26 +44,25 @@ def read_table(table: "Table") -> Examples:
             raise unknown(f"column in dataset.{key}:", name, frame.columns)
         return folded(name)
 
-    label, site = column(table.label, "label"), table.site and column(table.site, "site")
-    verbatim = {column(name, "text") for name in table.text}
-    frame = frame.drop(columns=list({column(name, "drop") for name in table.drop} - {label, site}))
+    label, site = column(label, "label"), site and column(site, "site")
+    verbatim = {column(name, "text") for name in text}
+    frame = frame.drop(columns=list({column(name, "drop") for name in drop} - {label, site}))
     notes: list[str] = []
     numbers = _numeric_columns(
-        frame.drop(columns=list(verbatim | {site}), errors="ignore"), table.decimal
+        frame.drop(columns=list(verbatim | {site}), errors="ignore"), decimal
     )
 
     def names(name: str) -> pd.Series:
         cells = _as_text(frame[name])
         if name in verbatim:
             return cells
-        usual = spellings(cells)
+        usual = delimited.spellings(cells)
         notes.extend(f"In '{name}', '{a}' was read as '{b}'." for a, b in usual.items() if a != b)
         return cells.map(usual)
 
     if label in numbers:
-        _refuse(
-            frame[label], numbers[label] % 1 > 0, "is not a class. Bin the label, or choose another"
-        )
+        fractions = numbers[label] % 1 > 0
+        _refuse(frame[label], fractions, "is not a class. Bin the label, or choose another")
         labels = numbers[label].map("{:.0f}".format)
     else:
         labels = names(label)
@@ -87,13 +83,13 @@ def read_table(table: "Table") -> Examples:
         if name not in (label, site)
     ]
     if not features or not len(frame):
-        raise InputError(f"{table.path} needs rows with a label and at least one other column.")
+        raise InputError(f"{files[0]} needs rows with a label and at least one other column.")
     # Each value is held as read, in float64, and as scaled, in float32.
-    table.require_memory(12 * len(frame) * sum(block.shape[1] for block in features))
+    require_memory(12 * len(frame) * sum(block.shape[1] for block in features))
     return Examples(
         np.hstack(features, dtype=float),
         labels[kept].to_numpy(str),
-        frame.index.get_level_values(0).to_numpy() == 1 if table.test_path else None,
+        frame.index.get_level_values(0).to_numpy() == 1 if len(files) > 1 else None,
         names(site).to_numpy(str) if site else None,
         list(dict.fromkeys(notes)),
     )
@@ -117,31 +113,32 @@ def _read_frame(file: Path, label: str) -> pd.DataFrame:
     return frame
 
 
+def _header_and_rows(file: Path, label: str) -> tuple[list[str], list[delimited.Row]]:
+    """The header is the row that holds the label's name. Separators are tried until one does."""
+    text = delimited.read_text(file)
+    separators = delimited.separators_of(text)
+
+    def top(separator: str) -> list[list[str]]:
+        rows = delimited.rows_of(text, separator)
+        return [cells for _, cells in itertools.islice(rows, _HEADER_WITHIN)]
+
+    def filled(cells: list[str]) -> int:
+        return sum(map(bool, cells))
+
+    for separator in separators:
+        rows = top(separator)
+        headers = [row for row in rows if filled(row) > 1 and folded(label) in map(folded, row)]
+        if separator == " ":  # which also splits a title that mentions the label
+            headers = [row for row in headers if len(row) == len(rows[-1])]
+        if headers:
+            header = max(headers, key=filled)
+            return header, list(delimited.rows_of(text, separator))[rows.index(header) + 1 :]
+    columns = max(top(separators[0])[:5], key=filled, default=[])
+    raise unknown(f"column of {file} in dataset.label:", label, columns)
+
+
 def _read_delimited(file: Path, label: str) -> pd.DataFrame:
-    """The header is the row that holds the label's name. That gives the separator too."""
-    text = read_text(file)
-    tops = {
-        separator: list(itertools.islice(rows_of(text, separator), _HEADER_WITHIN))
-        for separator in SEPARATORS
-    }
-    found = [
-        (separator, position)
-        for separator, rows in tops.items()
-        for position, (_, cells) in enumerate(rows)
-        if sum(map(bool, cells)) > 1 and folded(label) in map(folded, cells)
-        if separator != " " or len(cells) == len(rows[-1][1])  # else a title that mentions it
-    ]
-    if not found:
-        headers = [cells for separator in SEPARATORS[:-1] for _, cells in tops[separator][:5]]
-        raise unknown(
-            f"column of {file} in dataset.label:",
-            label,
-            max(headers, key=lambda cells: sum(map(bool, cells)), default=[]),
-        )
-    separator, position = max(
-        found, key=lambda at: (at[0] != " ", sum(map(bool, tops[at[0]][at[1]][1])))
-    )
-    (_, header), *rows = itertools.islice(rows_of(text, separator), position, None)
+    header, rows = _header_and_rows(file, label)
     width = max(column for column, name in enumerate(header) if name) + 1
     for line, cells in rows:
         if len(cells) < width or any(cells[width:]):
@@ -157,59 +154,42 @@ def _read_delimited(file: Path, label: str) -> pd.DataFrame:
 
 def _numeric_columns(frame: pd.DataFrame, decimal: str | None) -> dict[str, pd.Series]:
     """Columns that are numbers under only one decimal mark settle it for the others."""
-    readings = {name: _readings(frame[name], decimal) for name in frame.columns}
-    settled = {mark for options in readings.values() if len(options) == 1 for mark in options}
-    numbers = {}
-    for name, options in readings.items():
-        values = list(options.values())
-        if len(values) == 2 and not values[0].equals(values[1]):
-            if len(settled) == 1:
-                values = [options[mark] for mark in settled]
-            elif settled or frame[name].str.contains(",").any():
-                _refuse(
-                    frame[name],
-                    (values[0] - values[1]).abs() > 0,
-                    "can be read in two ways. Set dataset.decimal=point or comma",
-                )
-        if values:
-            _refuse(
-                frame[name],
-                np.isinf(values[0]),
-                "is not finite. Leave the cell empty if it is missing",
-            )
-            numbers[name] = values[0]
+    allowed = [decimal] if decimal else list(delimited.DECIMAL_MARKS)
+    numbers, texts, marks = {}, {}, {}
+    for name, cells in frame.items():
+        if pd.api.types.is_any_real_numeric_dtype(cells):
+            numbers[name] = cells.astype(float)
+        else:
+            text = _as_text(cells).str.casefold()
+            texts[name] = text.mask(text.isin(_MISSING_NUMBER), "nan")
+            marks[name] = delimited.marks_that_fit(texts[name].unique().tolist(), allowed)
+    settled = {fitting[0] for fitting in marks.values() if len(fitting) == 1}
+    for name, text in texts.items():
+        if not marks[name]:
+            _refuse_stray_text(frame[name], text, allowed)
+            continue
+        codes, distinct = pd.factorize(text)
+        try:
+            values = delimited.read_numbers(distinct.tolist(), marks[name], settled)
+        except delimited.AmbiguousNumber as cell:
+            complaint = "can be read in two ways. Set dataset.decimal=point or comma"
+            _refuse(frame[name], text == str(cell), complaint)
+        numbers[name] = pd.Series(np.array(values)[codes], index=text.index)
+    for name, column in numbers.items():
+        complaint = "is not finite. Leave the cell empty if it is missing"
+        _refuse(frame[name], np.isinf(column), complaint)
     return numbers
 
 
-def _readings(cells: pd.Series, decimal: str | None) -> dict[str, pd.Series]:
-    """The column's values under each decimal mark that fits all of it."""
-    if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
-        return dict.fromkeys(_MARKS, cells.astype(float))
-    codes, distinct = pd.factorize(_as_text(cells))
-    text = pd.Series(distinct).str.casefold().str.replace("\N{MINUS SIGN}", "-")
-    text = text.mask(text.isin(_MISSING_NUMBER), "nan")
-    readings, misfits = {}, []
-    for mark in [decimal] if decimal else _MARKS:
-        point, thousands = _MARKS[mark]
-        gap = f"[{thousands} '\N{RIGHT SINGLE QUOTATION MARK}]"
-        fits = text.str.fullmatch(
-            rf"nan|[+-]?(inf|(([1-9]\d{{0,2}}({gap}\d{{3}})+|\d+)([{point}]\d*)?|[{point}]\d+)(e[+-]?\d+)?)"
-        )
-        misfits.append(~fits.to_numpy(bool)[codes])
-        if fits.all():
-            values = text.str.replace(gap, "", regex=True).str.replace(point, ".").astype(float)
-            readings[mark] = pd.Series(values.to_numpy()[codes], index=cells.index)
-    numberlike = text.str.fullmatch(
-        r"(\W{0,3}|[a-z]{3} )\d[\d.,' ]*(\W{0,2}| [a-z]{1,3})"
-    ).to_numpy(bool)[codes]
-    if not readings and numberlike.sum() > (text != "nan").to_numpy()[codes].sum() / 2:
-        _refuse(
-            cells,
-            min(misfits, key=np.sum),
+def _refuse_stray_text(cells: pd.Series, text: pd.Series, marks: list[str]) -> None:
+    """A column that is mostly numbers is not one of categories."""
+    present = text[text != "nan"]
+    if present.str.fullmatch(_NUMBER_WITH_UNIT).mean() > 0.5:
+        complaint = (
             "is not a plain number, in a column of numbers. Correct it, or list the column in "
-            "dataset.text=[...] or dataset.drop=[...]",
+            "dataset.text=[...] or dataset.drop=[...]"
         )
-    return readings
+        _refuse(cells, text.isin(delimited.misfits(present.tolist(), marks)), complaint)
 
 
 def _as_text(cells: pd.Series) -> pd.Series:
@@ -220,15 +200,16 @@ def _as_text(cells: pd.Series) -> pd.Series:
 
 def _one_hot(cells: pd.Series, verbatim: bool) -> np.ndarray:
     """A missing value is in no category."""
-    keys = cells if verbatim else cells.str.casefold()
-    codes, categories = pd.factorize(
-        keys.mask(keys.isin({""} if verbatim else _MISSING | {"na"})), sort=True
-    )
+    if verbatim:
+        keys = cells.mask(cells == "")
+    else:
+        keys = cells.str.casefold().mask(lambda keys: keys.isin(_MISSING | {"na"}))
+    codes, categories = pd.factorize(keys, sort=True)
     if len(categories) > min(MAX_CATEGORIES, max(len(cells) / 2, 10)):
         raise InputError(
-            f"Column '{cells.name}' has {len(categories):,} different texts in "
-            f"{len(cells):,} rows, "
-            f"like an identifier or a date. Leave it out with \"dataset.drop=['{cells.name}']\"."
+            f"Column '{cells.name}' has {len(categories):,} different texts in {len(cells):,} "
+            "rows, like an identifier or a date. "
+            f"Leave it out with \"dataset.drop=['{cells.name}']\"."
         )
     return codes[:, None] == np.arange(len(categories))
 

@@ -1,12 +1,13 @@
-"""Rows, names and numbers from text files as people and spreadsheets save them."""
+"""Rows, names and numbers in text files, as people and spreadsheets save and open them."""
 
 import csv
 import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
@@ -15,12 +16,30 @@ from common.errors import InputError
 Row = tuple[int, list[str]]
 """A line number and its cells."""
 
-SEPARATORS = ";\t,| "
+_SEPARATORS = ";\t,| "  # commas and spaces come late, as they also occur within cells
+_SAMPLE = 100_000  # characters
+_THOUSANDS = " '\N{RIGHT SINGLE QUOTATION MARK}"
+_MINUS = "\N{MINUS SIGN}"
+# For each decimal mark, that character and those that may group the thousands.
+DECIMAL_MARKS = {"point": (".", f",{_THOUSANDS}"), "comma": (",", f".{_THOUSANDS}")}
+_NUMBERS = {
+    mark: re.compile(
+        rf"nan|[-+{_MINUS}]?(inf|((\d+|[1-9]\d{{0,2}}([{gaps}]\d{{3}})+)([{point}]\d*)?|[{point}]\d+)"
+        rf"(e[-+{_MINUS}]?\d+)?)",
+        re.IGNORECASE,
+    )
+    for mark, (point, gaps) in DECIMAL_MARKS.items()
+}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
+class AmbiguousNumber(Exception):
+    """Holds a cell such as 1,500, whose value depends on a decimal mark that nothing settles."""
+
+
 def existing_file(path: str, key: str) -> Path:
-    if not (file := Path(path).expanduser()).is_file():
+    file = Path(path).expanduser()
+    if not file.is_file():
         raise InputError(f"{key}={path}: there is no such file. Give its path from this folder.")
     return file
 
@@ -32,6 +51,20 @@ def read_text(file: Path) -> str:
     if match is None or "\0" in str(match):
         raise InputError(f"{file} is not a text file in UTF-8. Save it as CSV UTF-8.")
     return unicodedata.normalize("NFC", str(match))
+
+
+def separators_of(text: str) -> list[str]:
+    """Likeliest first: those that split most rows, and leave no other one dangling."""
+
+    def is_split(cells: list[str]) -> bool:
+        # A brace opens networkx's attributes of an edge, whose commas separate no cells.
+        return any(cells[1:]) and "{" not in cells[0] and cells[0] == cells[0].strip(_SEPARATORS)
+
+    def splits_most(separator: str) -> bool:
+        split = [is_split(cells) for _, cells in rows_of(text[:_SAMPLE], separator)]
+        return 2 * sum(split) >= len(split) > 0
+
+    return sorted(_SEPARATORS, key=splits_most, reverse=True)
 
 
 def rows_of(text: str, separator: str) -> Iterator[Row]:
@@ -50,11 +83,38 @@ def rows_of(text: str, separator: str) -> Iterator[Row]:
         ) from None
 
 
+def marks_that_fit(cells: Collection[str], marks: Iterable[str] = DECIMAL_MARKS) -> list[str]:
+    """The decimal marks under which all the cells are numbers."""
+    return [mark for mark in marks if all(map(_NUMBERS[mark].fullmatch, cells))]
+
+
+def misfits(cells: Collection[str], marks: Iterable[str] = DECIMAL_MARKS) -> list[str]:
+    """The cells that are no numbers, under the decimal mark that fits most."""
+    return min(([c for c in cells if not _NUMBERS[mark].fullmatch(c)] for mark in marks), key=len)
+
+
+def read_numbers(
+    cells: Collection[str], marks: Sequence[str], elsewhere: Collection[str] = ()
+) -> list[float]:
+    """Under the mark that fits the cells. If both do, under the one that the file uses elsewhere.
+
+    If that settles nothing, 1,500 is ambiguous. 1.500 is 1.5, unless the file uses both marks.
+    """
+    if len(marks) > 1 and len(elsewhere) == 1:
+        marks = list(elsewhere)
+    elif len(marks) > 1:
+        for cell in cells:
+            if "," in cell or ("." in cell and elsewhere):
+                raise AmbiguousNumber(cell)
+    point, gaps = DECIMAL_MARKS[marks[0]]
+    plain = str.maketrans(point + _MINUS, ".-", gaps)
+    return list(map(float, "\n".join(cells).translate(plain).split()))  # faster than cell by cell
+
+
 def folded(name: str) -> str:
     """The form in which two spellings of a name are equal."""
-    return (
-        " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".") or name
-    )
+    words = unicodedata.normalize("NFKC", name).casefold().split()
+    return " ".join(words).removesuffix(".") or name
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
@@ -72,4 +132,17 @@ def as_text(cell: object) -> object:
 
 
 def from_text(cell: str) -> str:
-    return re.sub("^'", "", cell)
+    return cell.removeprefix("'")
+
+
+def table_of(records: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+    """A header with all the records' keys, and a row for each."""
+    header = list(dict.fromkeys(key for record in records for key in record))
+    return [header, *([record.get(key) for key in header] for record in records)]
+
+
+def csv_text(rows: Iterable[Iterable[Any]], guard: Callable[[Any], object] = as_text) -> str:
+    """Names stay text when a spreadsheet opens it."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(guard, row) for row in rows)
+    return text.getvalue()

@@ -15,24 +15,12 @@ from common.data.dataset import Examples, Source
 from common.data.delimited import existing_file, folded, spellings
 from common.errors import InputError, listing
 
-_IMAGE_SUFFIXES = {
-    ".bmp",
-    ".gif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_IMAGE_TYPES = {"bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}
 _SPLITS = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-} | dict.fromkeys(("val", "valid", "validation"), "validation")
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+}
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -69,30 +57,19 @@ class Arrays(OwnSource):
                 f"{file} is not an npz file of plain arrays ({error}). Write it with numpy.savez."
             ) from None
 
-        parts = [self._part(arrays, "_train" if "x_train" in arrays else "")]
-        if "x_test" in arrays or "y_test" in arrays:
-            parts.append(self._part(arrays, "_test"))
-        if (
-            len(
-                {
-                    (inputs.shape[1:], inputs.dtype == np.uint8, sites is None)
-                    for inputs, _, sites in parts
-                }
-            )
-            > 1
-        ):
+        inputs, labels, sites = self._part(arrays, "_train" if "x_train" in arrays else "")
+        if "x_test" not in arrays and "y_test" not in arrays:
+            return Examples(_channels_first(inputs), labels, None, sites)
+        test_inputs, test_labels, test_sites = self._part(arrays, "_test")
+        if _form(inputs, sites) != _form(test_inputs, test_sites):
             raise InputError(
                 f"{file}: the test arrays must match the training ones in shape, type and sites."
             )
-        inputs, labels = (np.concatenate([part[column] for part in parts]) for column in (0, 1))
-        is_test = np.arange(len(labels)) >= len(parts[0][1])
-        sites = [sites for _, _, sites in parts if sites is not None]
-        return Examples(
-            _channels_first(inputs),
-            labels,
-            is_test if len(parts) > 1 else None,
-            np.concatenate(sites) if sites else None,
-        )
+        is_test = np.repeat([False, True], [len(labels), len(test_labels)])
+        if sites is not None and test_sites is not None:
+            sites = np.append(sites, test_sites)
+        inputs = _channels_first(np.concatenate([inputs, test_inputs]))
+        return Examples(inputs, np.append(labels, test_labels), is_test, sites)
 
     def _part(
         self, arrays: dict[str, np.ndarray], suffix: str
@@ -132,6 +109,10 @@ class Arrays(OwnSource):
         return values.astype(np.int64).astype(str)
 
 
+def _form(inputs: np.ndarray, sites: np.ndarray | None) -> tuple:
+    return inputs.shape[1:], inputs.dtype == np.uint8, sites is None
+
+
 def _channels_first(inputs: np.ndarray) -> np.ndarray:
     if inputs.ndim == 3 and inputs.dtype == np.uint8:
         return inputs[:, None]
@@ -152,7 +133,7 @@ class Images(OwnSource):
         files = sorted(
             file
             for file in root.glob("*/**/*")
-            if file.suffix.lower() in _IMAGE_SUFFIXES
+            if file.suffix[1:].lower() in _IMAGE_TYPES
             and not any(part.startswith((".", "__")) for part in file.relative_to(root).parts)
         )
         if not files:
@@ -167,7 +148,7 @@ class Images(OwnSource):
         splits = {split for split, _ in places.values()}
         test = "test" if "test" in splits else "validation"
         kept = {file: place for file, place in places.items() if place[0] in ("train", test)}
-        notes = ["The validation folder is not used."] * (len(kept) < len(places))
+        notes = ["The validation folder is not used."] if len(kept) < len(places) else []
         depths = {len(folders): file for file, (_, folders) in kept.items()}
         if set(depths) not in ({1}, {2}):
             raise InputError(
@@ -184,9 +165,8 @@ class Images(OwnSource):
 
     def _place(self, file: Path) -> tuple[str, list[str]]:
         """Its split, and the other folders that it is in."""
-        *outer, label = (
-            name.strip() for name in file.parent.relative_to(Path(self.path).expanduser()).parts
-        )
+        folders = file.parent.relative_to(Path(self.path).expanduser()).parts
+        *outer, label = map(str.strip, folders)
         split = next((_SPLITS[folded(name)] for name in outer if folded(name) in _SPLITS), "train")
         return split, [name for name in outer if folded(name) not in _SPLITS] + [label]
 
@@ -199,16 +179,14 @@ class Images(OwnSource):
                 with Image.open(file) as stored:
                     image = ImageOps.exif_transpose(stored)
                     mode = {"1": "L", "L": "L", "LA": "L"}.get(image.mode, "RGB")
-                    image = image.convert(
-                        "F" if image.mode[0] in "IF" else mode
-                    )  # keeps 16 bits whole
+                    image = image.convert("F" if image.mode[0] in "IF" else mode)  # keeps 16 bits
             except (OSError, Image.DecompressionBombError) as error:
                 raise InputError(
                     f"{file} cannot be read as an image ({error}). Remove it."
                 ) from None
-            pixels = np.atleast_3d(
-                np.asarray(image.resize((self.size, self.size)) if self.size else image)
-            ).transpose(2, 0, 1)
+            if self.size:
+                image = image.resize((self.size, self.size))
+            pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
             if not images:
                 self.require_memory(8 * len(files) * pixels.nbytes)
             elif pixels.shape[1:] != images[0].shape[1:]:

@@ -31,4 +31,5 @@ class Table(OwnSource):
         from common.data.columns import read_table  # pandas is slow to import
 
         self.require_memory(25 * sum(file.stat().st_size for file in self.files()))
-        return read_table(self)
+        columns = self.label, self.site, self.drop, self.text
+        return read_table(self.files(), self.require_memory, *columns, self.decimal)

@@ -4,33 +4,33 @@ It lives here because the file also names the nodes of the matching FL run.
 """
 
 import ast
-import hashlib
 import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 
-from common.data.delimited import (
-    SEPARATORS,
-    Row,
-    existing_file,
-    folded,
-    read_text,
-    rows_of,
-    spellings,
-)
+from common.data import delimited
+from common.data.delimited import Row, folded
 from common.data.names import in_natural_order
 from common.errors import InputError
-
-Link = tuple[str, str, float, str]
-"""From, to, weight, and where the file says so."""
+from common.inputs import digest_of
 
 _HEADERS = (("source", "target"), ("from", "to"))
+_NO_LINKS = "it has no links. Write one link a line, such as: Bern,Basel"
+
+
+class Link(NamedTuple):
+    source: str
+    target: str
+    weight: str
+    """As written, since the other weights may settle its decimal mark."""
+    where: str
 
 
 @dataclass(frozen=True)
@@ -49,25 +49,23 @@ class GraphFile:
         """As given; else what the links leave of 1, if they do for all; else a link's average."""
         links: dict[str, list[float]] = {name: [] for name in self.names}
         for (source, target), weight in self.weights.items():
-            links[source] += [weight] * (source != target)
+            if source != target:
+                links[source].append(weight)
         fractions = all(sum(row) < 1 - 1e-6 for row in links.values())
-        return {
-            name: self.weights.get(
-                (name, name), 1 - sum(row) if fractions else sum(row) / max(len(row), 1)
-            )
-            for name, row in links.items()
-        }
+        own = {}
+        for name, row in links.items():
+            default = 1 - sum(row) if fractions else sum(row) / max(len(row), 1)
+            own[name] = self.weights.get((name, name), default)
+        return own
 
     @cached_property
     def checksum(self) -> str:
-        return hashlib.sha256(
-            repr((self.names, sorted(self.weights.items()))).encode()
-        ).hexdigest()[:16]
+        return digest_of([repr((self.names, sorted(self.weights.items())))])
 
 
 def read_graph(path: str) -> GraphFile:
-    file = existing_file(path, "topology.path")
-    text = read_text(file)
+    file = delimited.existing_file(path, "topology.path")
+    text = delimited.read_text(file)
     try:
         if text.lstrip().startswith("<"):
             return _graph_of(*_graphml_links(file))
@@ -77,8 +75,10 @@ def read_graph(path: str) -> GraphFile:
 
 
 def require_two_way(graph: object, who: str) -> None:
-    for source, target in graph.edges() if isinstance(graph, nx.DiGraph) else ():
-        if not graph.has_edge(target, source):  # type: ignore[attr-defined]
+    if not isinstance(graph, nx.DiGraph):
+        return
+    for source, target in graph.edges():
+        if not graph.has_edge(target, source):
             raise InputError(
                 f"{who} is a directed graph: it links {source} to {target}, but not back. Links "
                 "go both ways here, so make it undirected."
@@ -86,9 +86,11 @@ def require_two_way(graph: object, who: str) -> None:
 
 
 def _graph_of(nodes: list[str], links: list[Link], notes: list[str]) -> GraphFile:
-    usual = spellings(nodes + [name for link in links for name in link[:2]])
+    usual = delimited.spellings(nodes + [name for link in links for name in link[:2]])
+    values = _weight_values(links)
     given: dict[tuple[str, str], float] = {}
-    for source, target, weight, where in links:
+    for source, target, written, where in links:
+        weight = values[written]
         if not 0 <= weight < math.inf:
             raise InputError(
                 f"{where} has weight {weight}. Weights must be finite and not negative."
@@ -108,11 +110,31 @@ def _graph_of(nodes: list[str], links: list[Link], notes: list[str]) -> GraphFil
     if set(weights.values()) == {1.0}:  # plain links: a node always hears itself anyway
         weights = {pair: 1.0 for pair in weights if pair[0] != pair[1]}
     if not weights:
-        raise InputError("it has no links. Write one link a line, such as: Bern,Basel")
-    notes += [
-        f"Node '{name}' was read as '{same}'." for name, same in usual.items() if name != same
-    ]
+        raise InputError(_NO_LINKS)
+    notes += [f"Node '{a}' was read as '{b}'." for a, b in usual.items() if a != b]
     return GraphFile(in_natural_order(set(usual.values())), weights, tuple(notes))
+
+
+def _weight_values(links: list[Link]) -> dict[str, float]:
+    """Each weight as written, with its value. Together they are read as a table's column is."""
+    cells = list(dict.fromkeys(link.weight for link in links))
+
+    def where(cell: str) -> str:
+        return next(link.where for link in links if link.weight == cell)
+
+    if strays := delimited.misfits(cells):
+        stray, fix = strays[0], "If names contain spaces, separate them with commas"
+        if _is_number(stray):
+            fix = "Write all weights with the same decimal mark"
+        raise InputError(f"{where(stray)} has '{stray}' where a weight should be. {fix}.")
+    try:
+        values = delimited.read_numbers(cells, delimited.marks_that_fit(cells))
+    except delimited.AmbiguousNumber as cell:
+        raise InputError(
+            f"{where(str(cell))} has the weight '{cell}', which can be read in two ways. "
+            "Write weights with a decimal point and no thousands mark, as 1500 or 1.5."
+        ) from None
+    return dict(zip(cells, values, strict=True))
 
 
 def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str]]:
@@ -131,7 +153,7 @@ def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str]]:
     for source, target, data in graph.edges(data=True):
         where = f"the edge {names[source]} - {names[target]}"
         weight = data.get("weight", graph.graph["edge_default"].get("weight", 1))
-        links.append((names[source], names[target], _weight(str(weight), where), where))
+        links.append(Link(names[source], names[target], str(weight).strip(), where))
     return list(names.values()), links, []
 
 
@@ -139,7 +161,10 @@ def _text_links(text: str) -> tuple[list[str], list[Link], list[str]]:
     text = "\n".join(
         "" if line.lstrip().startswith("#") else line.split(" #")[0] for line in text.splitlines()
     )
-    rows = _split(text)
+    separator = delimited.separators_of(text)[0]
+    rows = [(line, _without_padding(cells)) for line, cells in delimited.rows_of(text, separator)]
+    if all(len(cells) < 2 for _, cells in rows):
+        raise InputError(_NO_LINKS)
     for position, (_, cells) in enumerate(rows):
         header = [folded(cell) for cell in cells]
         for source, target in _HEADERS:
@@ -148,30 +173,24 @@ def _text_links(text: str) -> tuple[list[str], list[Link], list[str]]:
 
     rows, notes = _without_title(rows)
     if matrix := _matrix(rows):
-        names, body = matrix
-        links = [
-            (source, target, _weight(cell or "0", f"line {line}"), f"line {line}")
-            for source, (line, cells) in zip(names, body, strict=True)
-            for target, cell in zip(names, cells + [""] * len(names), strict=False)
-        ]
-        rank = {name: index for index, name in enumerate(names)}
-        linked = {rank[s] < rank[t] for s, t, weight, _ in links if weight and s != t}
-        triangular = len(linked) == 1  # then the other half is its mirror image
-        return names, [link for link in links if link[2] or not triangular], notes
+        return matrix[0], _matrix_links(*matrix), notes
     return [], [_edge(line, cells) for line, cells in rows], notes
 
 
-def _split(text: str) -> list[Row]:
-    """With the first separator that splits most rows, and leaves no other one dangling."""
-
-    def is_split(cells: list[str]) -> bool:
-        return len(cells) > 1 and "{" not in cells[0] and cells[0] == cells[0].strip(SEPARATORS)
-
-    for separator in SEPARATORS:
-        rows = [(line, _without_padding(cells)) for line, cells in rows_of(text, separator)]
-        if 2 * sum(is_split(cells) for _, cells in rows) >= len(rows) > 0:
-            return rows
-    raise InputError("it has no links. Write one link a line, such as: Bern,Basel")
+def _matrix_links(names: list[str], rows: list[Row]) -> list[Link]:
+    links = [
+        Link(source, target, cell, f"line {line}")
+        for source, (line, cells) in zip(names, rows, strict=True)
+        for target, cell in zip(names, cells, strict=False)
+        if cell not in ("", "0")
+    ]
+    values, rank = _weight_values(links), {name: index for index, name in enumerate(names)}
+    links = [link for link in links if values[link.weight]]
+    sides = {rank[source] < rank[target] for source, target, *_ in links if source != target}
+    if len(sides) == 2:  # else one triangle is empty, and stands for the other's mirror image
+        given = {link[:2] for link in links}
+        links += [Link(b, a, "0", where) for a, b, _, where in links if (b, a) not in given]
+    return links
 
 
 def _without_padding(cells: list[str]) -> list[str]:
@@ -211,15 +230,18 @@ def _edges_under(header: list[str], ends: tuple[str, str], rows: list[Row]) -> l
 
 
 def _edge(line: int, cells: list[str]) -> Link:
-    where, rest = f"line {line}", " ".join(cells[2:])
+    where = f"line {line}"
     if len(cells) < 2 or not all(cells[:2]):
         raise InputError(f"{where} names only one node ({''.join(cells[:2])}). A link needs two.")
-    if rest.startswith("{"):  # as networkx writes them
+    source, target, *rest = cells
+    weight = ", ".join(rest) if rest else "1"  # joined by a space, 1 and 500 would be a number
+    if weight.startswith("{"):  # as networkx writes them
+        attributes = " ".join(rest)
         try:
-            rest = str(ast.literal_eval(rest).get("weight", 1))
+            weight = str(ast.literal_eval(attributes).get("weight", 1))
         except (ValueError, SyntaxError, AttributeError):
-            raise InputError(f"{where} ends in {rest}, which cannot be read.") from None
-    return cells[0], cells[1], _weight(rest, where) if len(cells) > 2 else 1.0, where
+            raise InputError(f"{where} ends in {attributes}, which cannot be read.") from None
+    return Link(source, target, weight, where)
 
 
 def _matrix(rows: list[Row]) -> tuple[list[str], list[Row]] | None:
@@ -227,7 +249,7 @@ def _matrix(rows: list[Row]) -> tuple[list[str], list[Row]] | None:
     head, body = rows[0][1], rows[1:]
 
     def numeric(table: list[Row]) -> bool:
-        return all(not cell or _is_number(cell) for _, cells in table for cell in cells)
+        return all(map(_is_number, {cell for _, cells in table for cell in cells if cell}))
 
     names = head[-len(body) :]
     labelled = {folded(cells[0]): (line, cells[1:]) for line, cells in body}
@@ -259,18 +281,4 @@ def _matrix(rows: list[Row]) -> tuple[list[str], list[Row]] | None:
 
 
 def _is_number(cell: str) -> bool:
-    try:
-        _weight(cell, "")
-    except InputError:
-        return False
-    return True
-
-
-def _weight(cell: str, where: str) -> float:
-    try:
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        raise InputError(
-            f"{where} has '{cell}' where a weight should be. "
-            "If names contain spaces, separate them with commas."
-        ) from None
+    return bool(delimited.marks_that_fit([cell]))

@@ -301,8 +301,8 @@ class Plan(abc.ABC):
         return notes + ([attack.note] if self.attacked and attack.note else [])
 
     def _choices(self) -> list[Chosen]:
-        own_choice = getattr(self, self.catalog.key)
-        return [self.dataset, self.partition, self.model, self.aggregator, self.attack, own_choice]
+        keys = ("dataset", "partition", "model", "aggregator", "attack", self.catalog.key)
+        return [getattr(self, key) for key in keys]
 
     def _unused_keys(self) -> list[str]:
         keys = [key for choice in self._choices() for key in choice.unused]

@@ -2,11 +2,10 @@
 
 import csv
 import importlib.metadata
-import io
 import itertools
 import json
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from urllib.parse import quote
 
 import yaml
 
-from common.data.delimited import as_text, from_text
+from common.data.delimited import csv_text, from_text, table_of
 from common.errors import InputError
 from common.files import escaped, json_text, plain, write_atomically, write_json
 from common.inputs import digest_of
@@ -119,7 +118,7 @@ def write_result(
     run = run | {"versions": _versions()}
     summary = {"format": FORMAT, "setting": run["settings"]["setting"], **summary, "checksums": {}}
     if rows:
-        table = csv_text(rows)
+        table = csv_text(table_of(rows))
         write_atomically(folder / "metrics.csv", table)
         summary["metrics_checksum"] = digest_of([table])
     texts = {
@@ -133,17 +132,6 @@ def write_result(
         summary["checksums"][name] = digest_of([content])
     write_json(folder / "summary.json", summary)
     return Result(folder, plain(summary), plain(run))
-
-
-def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
-    """Names stay text when a spreadsheet opens it."""
-    table = list(rows)
-    columns = list(dict.fromkeys(key for row in table for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(as_text, columns))
-    writer.writerows([as_text(row.get(column)) for column in columns] for row in table)
-    return text.getvalue()
 
 
 @cache

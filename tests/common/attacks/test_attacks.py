@@ -14,7 +14,7 @@ from common import attacks
 from common.aggregators import Krum
 from common.errors import InputError
 from common.run.sweep import Sweep
-from study.search import Arena, enlist
+from study.analysis.search import Search, choose_candidates
 from tests.common.aggregators import definitions
 
 
@@ -324,8 +324,8 @@ def test_a_searching_attack_needs_a_run(models):
 
 
 def test_a_stress_test_tries_both_signs_of_alie(tiny):
-    arena = Arena("fl", tiny.config(dataset__validation=0.1), "FL")
-    enlist(arena, budget=40, sweep=Sweep())
-    plans = map(arena.plan, arena.candidates)
+    search = Search("fl", tiny.config(dataset__validation=0.1), "FL")
+    choose_candidates(search, budget=40, sweep=Sweep())
+    plans = map(search.plan, search.candidates)
     tried = {(p.epsilon, p.attack.options["mirrored"]) for p in plans if p.attack.name == "alie"}
     assert tried == {(1.5, False), (-1.5, False), ("search", False), ("search", True)}

@@ -10,12 +10,12 @@ from datetime import datetime
 import pytest
 import yaml
 from hydra.experimental.callback import Callback
+from study.claims import CLAIMS
 
 from common.cli.composer import Composer
 from common.cli.overrides import as_overrides
 from common.config import Config
 from study import load_results
-from study.claims import CLAIMS
 
 
 @pytest.fixture(autouse=True)

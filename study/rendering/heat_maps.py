@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from study.conditions import (
+from study.analysis.conditions import (
     ATTACK_KEYS,
     PLACE_KEYS,
     Condition,

@@ -1,11 +1,9 @@
 """Tables as LaTeX and CSV. Whatever a cell holds stays text."""
 
-import csv
-import io
 import re
 
-from common.data.delimited import as_text
-from study.findings import Table
+from common.data.delimited import as_text, csv_text
+from study.rendering.findings import Table
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -26,29 +24,18 @@ def latex(table: Table) -> str:
     """A tabular for the booktabs package."""
 
     def row(cells: list[str]) -> str:
-        indented = (
-            re.sub("^  ", r"\\quad ", cell.translate(str.maketrans(_LATEX))) for cell in cells
-        )
-        return " & ".join(indented) + r" \\"
+        escaped = (cell.translate(str.maketrans(_LATEX)) for cell in cells)
+        return " & ".join(re.sub("^  ", r"\\quad ", cell) for cell in escaped) + r" \\"
 
     columns = "l" * table.left + "r" * (len(table.header) - table.left)
-    lines = [
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        row(table.header),
-        r"\midrule",
-        *map(row, table.rows),
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
+    body = [r"\toprule", row(table.header), r"\midrule", *map(row, table.rows), r"\bottomrule"]
+    lines = [rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}"]
     return "\n".join([f"% {' '.join(table.caption.split())}", *lines, ""])
 
 
 def as_csv(table: Table) -> str:
-    text = io.StringIO()
-    rows = (
-        [cell if _NUMBER.fullmatch(cell) else as_text(cell.strip()) for cell in row]
-        for row in (table.header, *table.rows)
-    )
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
+    def guard(cell: str) -> object:
+        """A signed number is no formula."""
+        return cell if _NUMBER.fullmatch(cell) else as_text(cell.strip())
+
+    return csv_text([table.header, *table.rows], guard)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.config import flatten
 from common.errors import InputError
 from common.store.results import Damaged, Result, read_result
-from study.findings import Study, read_study
+from study.analysis.conditions import settings_of
+from study.store.studies import Study, read_study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,29 +61,11 @@ def rows_of(results: Iterable[Result], curves: bool = False) -> list[dict[str, A
     rows = []
     for result in results:
         identity = {"run": result.folder.name, **settings_of(result), "status": result.status}
-        outcome = {
-            k: v
-            for k, v in result.summary.items()
-            if not isinstance(v, dict) and k not in ("rounds", "traceback")
-        }
-        outcome["rounds_run"] = result.summary.get("rounds")
-        rows += [identity | row for row in result.rows] if curves else [identity | outcome]
+        if curves:
+            rows += [identity | row for row in result.rows]
+        else:
+            summary = {k: v for k, v in result.summary.items() if not isinstance(v, dict)}
+            summary.pop("traceback", None)
+            summary["rounds_run"] = summary.pop("rounds", None)
+            rows.append(identity | summary)
     return rows
-
-
-def settings_of(result: Result) -> dict[str, Any]:
-    """Under the command line's keys, each with one plain value."""
-    return {
-        key.removesuffix(".name"): _single_valued(value)
-        for key, value in flatten(result.settings).items()
-    }
-
-
-def _single_valued(value: Any) -> Any:
-    if isinstance(value, list):
-        return "[" + ", ".join(map(str, map(_single_valued, value))) + "]"
-    if isinstance(value, dict):
-        return " ".join(
-            str(item) if key == "name" else f"{key}={item}" for key, item in value.items()
-        )
-    return value

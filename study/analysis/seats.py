@@ -1,13 +1,13 @@
 """Where in the graph the adversary sits."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import networkx as nx
 
 from common.data.delimited import folded
 from common.run.plan import Plan
-from dl.graph import build_graph, has_seats
+from dl import GossipPlan
+from study.analysis.runs import Changes
 
 
 def extreme_seats(plans: Sequence[Plan]) -> dict[str, list[list[str]]]:
@@ -28,35 +28,31 @@ def extreme_seats(plans: Sequence[Plan]) -> dict[str, list[list[str]]]:
     }
 
 
-def is_movable(plan: Plan) -> bool:
+def _is_movable(plan: GossipPlan) -> bool:
     """Not if the user named its nodes or its victim, nor if it has no data to be honest with."""
-    sites = set(map(folded, plan.sites))
+    sites = set(map(folded, plan.data.sites))
     return (
         bool(plan.roster.byzantine)
-        and has_seats(plan)
+        and plan.has_seats
         and plan.config.adversary.nodes is None
         and plan.attack.options.get("victim") is None
         and (not sites or all(folded(name) in sites for name in plan.roster.names))
     )
 
 
-def on_complete_graph(plan: Plan) -> dict[str, Any]:
+def on_complete_graph(plan: Plan) -> Changes:
     """The changes that put a plan's nodes, under their names, on the complete graph."""
-    changes: dict[str, Any] = {
-        "topology": "complete",
-        "adversary.links": "graph",
-        "nodes": plan.settings["nodes"],
-    }
-    return changes | {"mixing": "size" if plan.mixing == "size" else None}
+    nodes, mixing = plan.settings["nodes"], "size" if plan.mixing == "size" else None
+    return {"topology": "complete", "adversary.links": "graph", "nodes": nodes, "mixing": mixing}
 
 
 def _ranking(plan: Plan) -> list[str]:
     """By degree, then by how near all other nodes are. Empty if that tells none apart."""
-    if not is_movable(plan):
+    if not isinstance(plan, GossipPlan) or not _is_movable(plan):
         return []
-    graph = build_graph(plan)
+    graph = plan.graph()
     nearness = nx.closeness_centrality(graph)
     rank = {node: (-graph.degree[node], -round(nearness[node], 9)) for node in sorted(graph)}
     if len(set(rank.values())) == 1:
         return []
-    return [plan.roster.names[node] for node in sorted(rank, key=rank.__getitem__)]
+    return [plan.roster.names[node] for node in sorted(rank, key=lambda node: rank[node])]

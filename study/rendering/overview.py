@@ -7,9 +7,17 @@ from typing import TypeVar
 import numpy as np
 
 from common.store.results import Result
-from study.conditions import ATTACK_KEYS, PLACE_KEYS, Condition, facets, label, split, swept_keys
-from study.findings import Finding, Panel, Series, Table, percent
-from study.intervals import Estimate
+from study.analysis.conditions import (
+    ATTACK_KEYS,
+    PLACE_KEYS,
+    Condition,
+    facets,
+    label,
+    split,
+    swept_keys,
+)
+from study.analysis.intervals import Estimate
+from study.rendering.findings import Finding, Panel, Series, Table, percent
 
 Item = TypeVar("Item")
 
@@ -21,7 +29,7 @@ def runs_table(conditions: Sequence[Condition]) -> Table:
         runs, scores = condition.scored, ["-", "-"]
         if runs.results:
             worst = f"{100 * runs['accuracy_worst'].mean():.1f}"
-            scores = [Estimate.of(runs.accuracy).text(".1f", 100), worst]
+            scores = [Estimate.of(runs.accuracy).percent, worst]
         values = [str(condition.settings.get(key, "")) for key in keys]
         rows.append([*values, ", ".join(condition.flags), str(len(condition.results)), *scores])
     caption = (
@@ -62,7 +70,8 @@ def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condi
 
     servers = {shared(c): c for c in reversed(conditions) if c.settings["setting"] == "fl"}
     for gossip in conditions:
-        if gossip.gossips and (server := servers.get(shared(gossip))):
+        server = servers.get(shared(gossip))
+        if server and gossip.gossips:
             fl, dl = by_seed(server), by_seed(gossip)
             if seeds := sorted(fl.keys() & dl.keys()):
                 yield gossip, server, np.array([[fl[seed], dl[seed]] for seed in seeds]).T
@@ -70,7 +79,7 @@ def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condi
 
 def curves(conditions: Sequence[Condition]) -> list[Panel]:
     """Conditions that differ only in their attack share a panel."""
-    drawn = [c for c in conditions if c.scored.results and len(c.scored.curve()[0]) > 1]
+    drawn = [c for c in conditions if c.scored.results and len(c.scored.curve()) > 1]
     panels = []
     for title, members in facets(drawn, ATTACK_KEYS):
         keys = swept_keys(condition.settings for condition in members) or ["attack"]
@@ -78,7 +87,7 @@ def curves(conditions: Sequence[Condition]) -> list[Panel]:
         for condition in members:
             name = ", ".join([label(condition.settings, keys, ["attack"]), *condition.flags])
             dashed = condition.settings["attack"] == "none"
-            series.append(Series.over_seeds(name, *condition.scored.curve(), dashed))
+            series.append(Series.over_seeds(name, condition.scored.curve(), dashed))
         panels += [Panel(title, "round", "accuracy", some) for some in in_sixes(series)]
     return panels
 

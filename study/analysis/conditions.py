@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from common.config import Threat
+from common.config import Threat, flatten
 from common.store.results import SCORED, Result
-from study.arms import Runs
-from study.results import settings_of
+from study.analysis.runs import Runs
 
 Settings = Mapping[str, Any]
 
@@ -44,6 +43,22 @@ class Condition:
         if any(result.summary["oracle"] for result in self.results):
             flags.append("oracle")
         return flags
+
+
+def settings_of(result: Result) -> dict[str, Any]:
+    """Under the command line's keys, each with one plain value."""
+    return {
+        key.removesuffix(".name"): _single_valued(value)
+        for key, value in flatten(result.settings).items()
+    }
+
+
+def _single_valued(value: Any) -> Any:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(str, map(_single_valued, value))) + "]"
+    if isinstance(value, dict):
+        return " ".join(str(v) if k == "name" else f"{k}={v}" for k, v in value.items())
+    return value
 
 
 def conditions_of(results: Iterable[Result]) -> list[Condition]:

@@ -1,0 +1,119 @@
+"""Planning and making a study's runs, in groups that differ only in their seed."""
+
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from common.cli.command import Command
+from common.cli.progress import shown_sweep
+from common.config import Config
+from common.run.plan import Plan
+from common.run.sweep import Sweep
+from common.store.results import SCORED, Result
+from dl import GossipPlan
+from fl import FederatedPlan
+
+Key = TypeVar("Key", bound=Hashable)
+Changes = dict[str, Any]
+"""Dotted keys, with the values that replace a config's."""
+
+_KINDS: dict[str, type[Plan]] = {"fl": FederatedPlan, "dl": GossipPlan}
+CATALOGS = [kind.catalog for kind in _KINDS.values()]
+CONTROL: Changes = {"attack": "none", "epsilon": None}
+
+
+@dataclass
+class Runs:
+    """One result a seed, in seed order."""
+
+    results: list[Result]
+
+    @property
+    def scored(self) -> bool:
+        return all(result.status in SCORED for result in self.results)
+
+    @property
+    def reason(self) -> str:
+        return next((r.summary["reason"] for r in self.results if r.status not in SCORED), "")
+
+    @property
+    def diverged(self) -> int:
+        return sum(result.status == "diverged" for result in self.results)
+
+    @property
+    def accuracy(self) -> np.ndarray:
+        return self["accuracy_mean"]
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        """A summary entry by seed: NaN where there is none."""
+        return np.array([result.summary.get(key) for result in self.results], dtype=float)
+
+    def each(self, measure: Callable[[Result], float]) -> np.ndarray:
+        return np.array([measure(r) if r.status in SCORED else math.nan for r in self.results])
+
+    def curve(
+        self, column: str = "accuracy", nodes: Container[str] | None = None
+    ) -> dict[int, np.ndarray]:
+        """For each evaluated round, the mean over the nodes by seed.
+
+        A run that ended early, having diverged, keeps its last value.
+        """
+        curves = []
+        for result in self.results:
+            by_round: dict[int, list[float]] = {}
+            for row in result.rows:
+                if nodes is None or row["node"] in nodes:
+                    by_round.setdefault(row["round"], []).append(row.get(column, math.nan))
+            curves.append({round: np.mean(values) for round, values in by_round.items()})
+        return {
+            round: np.array([curve.get(round, curve[max(curve)]) for curve in curves])
+            for round in sorted(set().union(*curves))
+        }
+
+    def accuracy_of(self, nodes: Container[str]) -> np.ndarray:
+        """The final mean over those nodes, by seed."""
+        curve = self.curve(nodes=nodes)
+        return curve[max(curve)]
+
+
+def make_plan(setting: str, config: Config, changes: Changes | None = None) -> Plan:
+    return _KINDS[setting](config.replace(changes) if changes else config)
+
+
+def plans_over(seeds: Iterable[int], setting: str, config: Config, changes: Changes) -> list[Plan]:
+    return [make_plan(setting, config, changes | {"seed": seed}) for seed in seeds]
+
+
+def run_groups(sweep: Sweep, groups: Mapping[Key, Sequence[Plan]], title: str) -> dict[Key, Runs]:
+    """All groups as one sweep, seed by seed, so that an interrupted study has whole seeds."""
+    order = [(index, key) for key, plans in groups.items() for index in range(len(plans))]
+    order.sort(key=lambda pair: pair[0])
+    results = sweep.run_or_raise([groups[key][index] for index, key in order], title)
+    runs = {key: Runs([]) for key in groups}
+    for (_, key), result in zip(order, results, strict=True):
+        runs[key].results.append(result)
+    return runs
+
+
+def folders_of(groups: Iterable[Runs]) -> list[str]:
+    return sorted({result.folder.name for runs in groups for result in runs.results})
+
+
+def sweep_of(command: Command) -> Sweep:
+    return shown_sweep(command.launcher, command.options.dry_run)
+
+
+def what_seeds_vary(plans: Sequence[Plan]) -> str:
+    plan = plans[0]
+    varied = ["the initial model", "minibatches", "dropout", "attack noise"]
+    if "rng" in plan.partition.parameters and not plan.data.sites:
+        varied.append("the partition")
+    if isinstance(plan, GossipPlan) and "seed" in plan.topology.parameters:
+        varied.append("the graph")
+    return (
+        f"Brackets are paired 95% t-intervals over {len(plans)} seeds, which "
+        f"vary {', '.join(varied)}; not the data or its test split."
+    )

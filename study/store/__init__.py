@@ -1,0 +1,1 @@
+"""Storing a study, and reading back all that a folder of results holds."""

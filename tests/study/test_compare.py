@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from study import load_results
+from study.compare import compare
+
+REFERENCE = "from the aggregator's reference point"
+INCONSISTENCY, SPARSITY = "from inconsistent messages", "from sparsity"
+ZERO = pytest.approx([0, 0], abs=1e-9)
+
+
+def compared(tiny, **settings):
+    """The verdict, and each gap by seed."""
+    study = compare(tiny.config(rounds=20, **settings), seeds=2)
+    gaps = {name: np.array(gap["by_seed"]) for name, gap in study.data["seats"][""].items()}
+    return study.findings[0].verdict, gaps
+
+
+def test_under_the_mean_on_the_complete_graph_only_inconsistency_counts(tiny):
+    _, gaps = compared(tiny, attack="noisy", epsilon=0, train__lr=0.1, topology="complete")
+    assert gaps["with no attacker"] == ZERO and gaps[REFERENCE] == ZERO and gaps[SPARSITY] == ZERO
+    assert min(gaps[INCONSISTENCY]) > 0.003
+
+
+def test_an_attack_that_sends_everyone_the_same_differs_only_through_sparsity(tiny):
+    _, gaps = compared(tiny, attack="label_flip", topology="ring")
+    assert gaps[REFERENCE] == ZERO and gaps[INCONSISTENCY] == ZERO
+    assert min(abs(gaps[SPARSITY])) > 0.01
+    assert min(gaps["with no attacker"]) > 0.05  # a ring mixes the classes slowly
+
+
+def test_a_rule_that_clips_around_its_own_model_has_a_reference_point_term(tiny):
+    settings = {"attack": "noisy", "aggregator": "scclip", "aggregator__tau": 0.05}
+    verdict, gaps = compared(tiny, topology="torus", **settings)
+    assert min(gaps[REFERENCE]) > 0.02 and min(gaps["under attack, in all"]) > 0.05
+    assert verdict.startswith("DL torus takes more damage than FL")
+    assert "the largest term is the aggregator's reference point" in verdict
+
+
+def test_the_ladder_s_terms_sum_to_the_gap_of_real_runs(tiny):
+    settings = {"attack": "sign_flip", "aggregator": "scclip", "topology": "torus", "rounds": 20}
+    study = compare(tiny.config(**settings), seeds=2)
+    gaps = {name: np.array(gap["by_seed"]) for name, gap in study.data["seats"][""].items()}
+
+    def damage(setting, seed):
+        control, attacked = (
+            tiny.run(setting, seed=seed, **settings | change) for change in ({"attack": "none"}, {})
+        )
+        assert control.reused and attacked.reused
+        return control.summary["accuracy_mean"] - attacked.summary["accuracy_mean"]
+
+    assert gaps["in damage"] == pytest.approx(
+        [damage("dl", seed) - damage("fl", seed) for seed in (0, 1)]
+    )
+    assert sum(gap for name, gap in gaps.items() if name.startswith("from")) == pytest.approx(
+        gaps["in damage"]
+    )
+
+
+def test_an_attack_without_an_fl_form_gets_its_dl_rungs_in_both_seats(tiny):
+    study = compare(tiny.config(attack="isolation", topology="star"), seeds=1)
+    assert all("no FL form" in finding.verdict for finding in study.findings)
+    stars = load_results(tiny.out).query("topology == 'star' and attack == 'isolation'")
+    assert sorted(stars["adversary.nodes"]) == ["[0]", "[8]"]
