@@ -1,12 +1,11 @@
 import networkx as nx
 import numpy as np
-import pandas as pd
 import pytest
-from dl.graph import build_graph, mixing_weights
 
 from common.errors import InputError
 from common.network.graph_file import read_graph
 from dl.topologies import TOPOLOGIES
+from study.analysis.exposure import mixing_matrix
 
 LINKS = [
     ("Zürich", "Bern"),
@@ -20,7 +19,7 @@ MATRIX = nx.to_pandas_adjacency(nx.Graph(LINKS), dtype=int)
 
 
 def graph_of(tiny, **settings):
-    return build_graph(tiny.plan("dl", **settings))
+    return tiny.plan("dl", **settings).graph()
 
 
 def read(tmp_path, content, encoding="utf-8"):
@@ -51,13 +50,7 @@ def test_the_adversary_s_links(tiny):
 def test_weights_on_every_topology(tiny, topology):
     def matrix(mixing):
         plan = tiny.plan("dl", topology=topology, mixing=mixing, nodes=12)
-        return (
-            pd.DataFrame(mixing_weights(build_graph(plan), plan))
-            .T.sort_index()
-            .sort_index(axis=1)
-            .fillna(0)
-            .to_numpy()
-        )
+        return mixing_matrix(plan.links()).toarray()
 
     uniform, metropolis = matrix("uniform"), matrix("metropolis")
     linked = nx.to_numpy_array(graph_of(tiny, topology=topology, nodes=12), range(12)) + np.eye(12)

@@ -10,12 +10,12 @@ from datetime import datetime
 import pytest
 import yaml
 from hydra.experimental.callback import Callback
-from study.claims import CLAIMS
 
 from common.cli.composer import Composer
 from common.cli.overrides import as_overrides
 from common.config import Config
 from study import load_results
+from study.analysis import claims
 
 
 @pytest.fixture(autouse=True)
@@ -53,17 +53,18 @@ def stored(tmp_path):
     return sorted(str(file.parents[1].relative_to(tmp_path)) for file in tmp_path.rglob("run.json"))
 
 
-@pytest.mark.parametrize("claim", CLAIMS)
-def test_an_experiment_file_holds_the_runs_of_its_claim(cells, claim):
+@pytest.mark.parametrize(
+    "name", [name for name, it in vars(claims).items() if isinstance(it, claims.Claim)]
+)
+def test_an_experiment_file_holds_the_runs_of_its_claim(cells, name):
     def as_run(setting, config):
         """Less the keys that have no effect on it."""
         changes = {"topology": "complete"} if setting == "fl" else {}
         return config.replace(changes | ({"epsilon": None} if config.attack.name == "none" else {}))
 
-    asked = []
-    next(claim(lambda setting, **changes: asked.append((setting, changes))))
+    asked = getattr(claims, name).runs.values()
     for setting in ("fl", "dl"):
-        printed = cells(f"+experiment={claim.__name__}", "seed=0", module=f"{setting}.main")
+        printed = cells(f"+experiment={name.lower()}", "seed=0", module=f"{setting}.main")
         made = [as_run(setting, Config.parse(cell)) for cell in printed]
         wanted = [Config.parse({"dataset": "mnist", **it}) for at, it in asked if at == setting]
         assert all(config in made for config in wanted)
