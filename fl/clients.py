@@ -27,11 +27,11 @@ class Clients:
         self.state, self.roster = state, simulation.schedule.roster
         self._simulation, self._claims, self._ranks = simulation, claims, ranks
         self._updates: dict[int, Tensor] = {}
-        self._forged: Tensor | None = None
+        self._forged: dict[int, Tensor] | None = None
 
     def reply(self, node: int, content: RecordDict) -> RecordDict:
         rank = self.roster.ranks.get(node)
-        update = self._forge(content) if rank is None else self._train(content)[rank]
+        update = self._forge(content)[node] if rank is None else self._train(content)[rank]
         metrics = MetricRecord({"num-examples": int(self._claims[node])})
         return RecordDict({"arrays": to_record(update), "metrics": metrics})
 
@@ -47,8 +47,8 @@ class Clients:
             self._updates = dict(zip(trainer.batches.nodes, updates.cpu(), strict=True))
         return self._updates
 
-    def _forge(self, content: RecordDict) -> Tensor:
-        """All compute the same message from the same view, and so collude without talking."""
+    def _forge(self, content: RecordDict) -> dict[int, Tensor]:
+        """All compute the same messages from the same view, and so collude without talking."""
         if self._forged is None:
             adversary, state = self._simulation.adversary, self.state
             assert adversary is not None
@@ -58,7 +58,13 @@ class Clients:
             forged = adversary.forge(
                 state.adversary, state.round, start, self._rows(shown) if shown else None
             )
-            self._forged = forged[0].vectors[0] if forged else start[0]
+            senders = self._simulation.schedule[state.round].wiring.senders
+            self._forged = dict.fromkeys(self.roster.byzantine, start[0]) | {
+                node: vector
+                for links, vectors in forged
+                for row, vector in zip(links, vectors, strict=True)
+                for node in senders[row].tolist()
+            }
         return self._forged
 
     def _rows(self, records: Sequence) -> Tensor:

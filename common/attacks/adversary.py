@@ -105,8 +105,12 @@ class Adversary:
                 inbox = Inbox.of(acting.honest_part, honest, pool, starts, **known)
             view = self._view(memory, acting, inbox, out)
             forge = type(self.attack).forge if is_built_in(self.attack) else forge_with_subclass
-            forged.append(Forged(group.byzantine_links, forge(self.attack, view)))
-            out = None if out is None else out[len(forged[-1].vectors) :]
+            links, vectors = group.byzantine_links, forge(self.attack, view)
+            if vectors.dim() == 3:  # one for each attacker
+                links = links.T if len(vectors) == 1 else links.reshape(-1, 1)
+                vectors = vectors.flatten(0, 1)
+            forged.append(Forged(links, vectors))
+            out = None if out is None else out[len(vectors) :]
         if self.defence and (self.defence.rule.stateful or self.defence.rule.trains_root):
             messages = Messages.of_updates(wiring, updates, forged)
             self.defence.aggregate(memory["defence"], messages, starts, round)  # to keep up
@@ -143,7 +147,10 @@ class Adversary:
             own_memory,
             train,
             Replica(self.defence, group) if self.defence else None,
-            None if out is None else out[: len(group.ids)],
+            None if out is None or len(out) < len(group.ids) else out[: len(group.ids)],
+            np.searchsorted(
+                group.wiring.roster.byzantine, group.wiring.senders[group.byzantine_links]
+            ),
         )
 
 
@@ -186,4 +193,8 @@ def _addressed(forged: list[Forged], faced: Wiring, real: Wiring) -> list[Forged
     """A message forged for an imagined server goes down every real link."""
     if faced is real:
         return forged
-    return [Forged(np.flatnonzero(real.from_byzantine)[None], vectors) for _, vectors in forged]
+    return [
+        Forged(np.flatnonzero(np.isin(real.senders, faced.senders[row]))[None], vector[None])
+        for links, vectors in forged
+        for row, vector in zip(links, vectors, strict=True)
+    ]

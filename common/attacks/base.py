@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
@@ -59,6 +60,8 @@ class View:
     """The receivers' rule, to query."""
     out: Tensor | None = None
     """[r, d] where the messages will go. Writing them there saves a copy."""
+    attackers: np.ndarray | None = None
+    """[r, byzantine_count] which of the Byzantine nodes send, counting them from 0."""
 
     @cached_property
     def update(self) -> Tensor:
@@ -125,7 +128,7 @@ class Attack:
         """Check that the attack is possible, and compute what does not change."""
 
     def forge(self, view: View) -> Tensor:
-        """[r, d] messages, or [1, d] for the same to all."""
+        """[r, d] messages, or [r, byzantine_count, d] with one for each attacker. r may be 1."""
         raise NotImplementedError
 
     def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:

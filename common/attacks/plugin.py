@@ -10,12 +10,14 @@ from torch import Tensor
 
 from common.attacks.base import Attack, ScaledAttack, View, strength_grid
 from common.attacks.probe import Probe
-from common.errors import InputError
+from common.errors import InputError, NotApplicable
 from common.network.node_memory import SHARED, NodeMemory
 from common.plugins.calling import PerReceiver, checked, with_attributes
 from common.streams import seeded_globals
 
-OFFERED = frozenset({"own", "start", "weights", "byzantine_weight", "count", "round", "epsilon"})
+OFFERED = frozenset(
+    {"own", "start", "weights", "byzantine_weight", "count", "round", "epsilon", "receiver"}
+)
 
 
 class PluginAttack(Attack):
@@ -40,6 +42,11 @@ class PluginAttack(Attack):
         strengths = strength_grid(strongest, torch.device("cpu"))[1::2].tolist()
         scratch = NodeMemory(view.memory.entries, read_only=True)
         trials = [self._messages(view, [strength] * receivers, scratch) for strength in strengths]
+        if trials[0].dim() == 3:
+            raise NotApplicable(
+                "epsilon=search tries one message for all attackers, but "
+                f"{self._attack.name} returns one each. Give epsilon a number."
+            )
         probe = Probe(view.honest, view.replica, [], trials)
         found = probe.displacements(torch.stack(probe.points, 1)).argmax(1).tolist()
         return self._messages(view, [strengths[place] for place in found], view.memory)
@@ -47,7 +54,7 @@ class PluginAttack(Attack):
     def _messages(self, view: View, strengths: list[Any], memory: NodeMemory) -> Tensor:
         with seeded_globals(view.honest.seed, "attack", view.honest.round):
             rows = [self._message(view, *pair, memory) for pair in enumerate(strengths)]
-        return torch.stack(rows)
+        return torch.stack(torch.broadcast_tensors(*rows))
 
     def _message(self, view: View, row: int, epsilon: float | None, memory: NodeMemory) -> Tensor:
         honest = view.honest
@@ -58,11 +65,13 @@ class PluginAttack(Attack):
             "weights": lambda: honest.weights[row].to(updates.dtype, copy=True),
             "byzantine_weight": lambda: view.byzantine_weight[row].item(),
             "count": lambda: view.byzantine_count,
+            "receiver": lambda: None if honest.own_column is None else honest.ids[row],
             "round": lambda: honest.round,
             "epsilon": lambda: epsilon,
         }
         message = self._attack(updates, offered, memory.of(honest.ids[row]))
-        return checked(message, honest.pool.vectors[0], self._attack.name, "a vector")
+        one_each = (view.byzantine_count, updates.shape[1])
+        return checked(message, honest.pool.vectors[0], self._attack.name, "a vector", one_each)
 
 
 def forge_with_subclass(attack: Attack, view: View) -> Tensor:
@@ -80,7 +89,6 @@ def forge_with_subclass(attack: Attack, view: View) -> Tensor:
     ):
         messages = instance.forge(copies)
     like = honest.pool.vectors[:1].expand(len(honest.ids), -1)
-    one_for_all = [(1, like.shape[1]), (like.shape[1],)]
-    return checked(messages, like, type(attack).__name__, "messages", *one_for_all).view(
-        -1, like.shape[1]
-    )
+    (receivers, size), count = like.shape, view.byzantine_count
+    others = [(size,), (1, size), (1, count, size), (receivers, count, size)]
+    return torch.atleast_2d(checked(messages, like, type(attack).__name__, "messages", *others))

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from common.network.wiring import Wiring
@@ -58,6 +59,8 @@ class Messages:
 
     def add(self, forged: list[Forged]) -> None:
         for links, vectors in forged:
+            if len(vectors) > len(self.spare):
+                self._table = torch.cat([self.vectors, torch.empty_like(vectors)])
             self.spare[: len(vectors)] = vectors
             self.rows[links] = self._used + np.arange(len(vectors))[:, None]
             self._used += len(vectors)
