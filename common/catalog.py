@@ -98,8 +98,8 @@ class Catalog:
     def share_out_options(self, configs: Sequence[Config]) -> list[Config]:
         """In a sweep, an option of one plug-in is not held against the other choices."""
         choices: list[Choice] = [getattr(config, self.key) for config in configs]
-        names = {choice.name for choice in choices}
-        if len(names) == 1:
+        names = {choice.name for choice in choices if isinstance(choice, Choice)}
+        if len(names) <= 1:
             return list(configs)
         known = {name: set(self.options_of(self._find(name)[0])) for name in names}
         theirs = set().union(*(known[name] for name in names - self.builtins.keys())) - {

@@ -99,6 +99,12 @@ class Train(Section):
     """Examples a step, drawn with replacement."""
     local_steps: Count = 1
     """Steps between two exchanges."""
+    local_epochs: Count | None = None
+    """Shuffled passes over the node's data, in place of local_steps."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """As in torch.optim. For Adam, momentum is beta 1."""
+    proximal: NonNegative = 0.0
+    """FedProx's mu: the pull back to the round's start."""
     weight_decay: NonNegative = 0.0
     """As in torch.optim.SGD."""
     schedule: Literal["constant", "inverse_sqrt", "cosine", "step"] = "constant"
@@ -107,11 +113,28 @@ class Train(Section):
     """In DL, start each node from its own N(0, init_std^2) weights, not from one shared model."""
 
 
+class Network(Section):
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the nodes that are active in a round."""
+    spell: Count = 1
+    """Rounds between two draws of the active nodes: 1 is client sampling, more is churn."""
+    loss: Fraction = 0.0
+    """The chance that an honest node's message is lost."""
+    delay: Annotated[int, Field(ge=0, le=100)] = 0
+    """An honest node's message arrives up to this many rounds late."""
+    gossip_steps: Count = 1
+    """Exchanges after each local update, in DL."""
+
+
 class Threat(Section):
     count: Natural | None = None
     """Byzantine nodes: 1 unless adversary.nodes names more."""
+    fraction: Fraction | None = None
+    """Their share of all nodes, to the nearest node, in place of count."""
     nodes: Names | None = None
-    """Which nodes are Byzantine: the last ones unless named."""
+    """Which nodes are Byzantine, in place of seats."""
+    seats: Literal["last", "random", "central"] = "last"
+    """Where they sit: central is where most nodes hear them."""
     links: Literal["graph", "all"] | tuple[Name, ...] = "graph"
     """Whom they reach in DL: graph, all, or a list of honest nodes."""
     knowledge: Literal["omniscient", "local"] = "omniscient"
@@ -119,7 +142,13 @@ class Threat(Section):
     consistent: bool = False
     """In DL, send every neighbour the message that the FL server would get."""
     start: Natural = 0
-    """The round in which they join. Until then the run is the control."""
+    """The round in which they attack."""
+    before: Literal["absent", "honest"] = "absent"
+    """Until then they are absent, as in the control, or behave honestly."""
+    sampled: bool = True
+    """Whether network.participation makes them absent too."""
+    server: bool = False
+    """In FL the server is the adversary, and may send each client its own model."""
     claimed_examples: Count | None = None
     """The data size that they claim to Flower's own strategies."""
 
@@ -147,6 +176,10 @@ class Config(Section):
     topology: Choice = Choice(name="complete")
     mixing: Literal["uniform", "metropolis", "size", "file"] | None = None
     """Weights of a receiver's inputs: uniform unless the graph file has its own."""
+    network: Network = Network()
+    channel: Annotated[tuple[Choice, ...], BeforeValidator(_stages)] = ()
+    algorithm: Literal["plain", "gradient_tracking"] = "plain"
+    """Gradient tracking is SCAFFOLD in FL."""
     aggregator: Choice = Choice(name="mean")
     pre: Annotated[tuple[Choice, ...], BeforeValidator(_stages)] = ()
     strategy: Choice = Choice(name="shared")

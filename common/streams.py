@@ -34,6 +34,17 @@ def uniform(like: Tensor, seed: int, purpose: str, *position: int) -> Tensor:
     return torch.from_numpy(noise).to(like)
 
 
+def uniform_by_key(keys: np.ndarray, seed: int, purpose: str, *position: int) -> np.ndarray:
+    """A number in [0, 1) for each key, whichever others are asked for: SplitMix's mixing."""
+    base = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *position))
+    mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + base.generate_state(
+        1, np.uint64
+    )
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return (mixed >> np.uint64(11)) * 2.0**-53
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without making the host wait for it."""
     tensor = torch.from_numpy(array)

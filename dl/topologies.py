@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import networkx as nx
+import numpy as np
 from pydantic import Field
 
 from common.catalog import Catalog
 from common.config import Count, Name
 from common.errors import InputError, NotApplicable
+from common.streams import stream
 
 MAX_EDGES = 2_000_000
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -77,7 +79,33 @@ def scale_free(nodes: int, seed: int, attachments: Count = 2) -> nx.Graph:
     return nx.barabasi_albert_graph(nodes, attachments, seed)
 
 
-def from_file(path: Name) -> None:
+class Peers(NamedTuple):
+    """A graph in which all hear equally many. It is far quicker to make than one of networkx."""
+
+    heard: np.ndarray
+    """[nodes, degree]"""
+
+
+def random_peers(nodes: int, seed: int, round: int, degree: Count = 4) -> Peers:
+    """Each round the nodes stand in a new random ring, and hear the nearest.
+
+    Links go both ways, but for the last one if both nodes and degree are odd.
+    """
+    _require_room(nodes, degree, "topology.degree")
+    near = np.arange(1, degree // 2 + 1)
+    across = [nodes // 2] if degree % 2 else []
+    order = stream(seed, "peers", round).permutation(nodes)
+    return Peers(order[(order.argsort()[:, None] + [*near, *-near, *across]) % nodes])
+
+
+def exponential(nodes: int, round: int) -> Peers:
+    """Node i hears node i + 2^k, with k cycling below log2(nodes) (Assran et al., 2019)."""
+    _require_room(nodes, 1, "topology=exponential, of degree")
+    hop = 2 ** (round % max(1, math.ceil(math.log2(nodes))))
+    return Peers((np.arange(nodes)[:, None] + hop) % nodes)
+
+
+def from_file(path: Name, directed: bool = False) -> None:
     """The plan reads the file, as it also names the nodes."""
 
 
@@ -121,9 +149,11 @@ TOPOLOGIES = Catalog(
         "erdos_renyi": erdos_renyi,
         "small_world": small_world,
         "scale_free": scale_free,
+        "random_peers": random_peers,
+        "exponential": exponential,
         "file": from_file,
         "alone": alone,
     },
-    supplied=frozenset({"nodes", "seed"}),
+    supplied=frozenset({"nodes", "seed", "round"}),
     takes_plugins=True,
 )

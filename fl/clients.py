@@ -1,16 +1,17 @@
 """What the honest and the malicious clients do in one round, and where they run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
-from flwr.app import MetricRecord, RecordDict
+import torch
+from flwr.app import Message, RecordDict
 from torch import Tensor
 
 from common.run.simulation import Simulation
 from common.run.state import State
-from fl.grid import Ask, LocalGrid, client_app
-from fl.records import to_record, to_rows
+from fl.grid import Ask, LocalGrid, client_app, node_at, reply_with
+from fl.records import to_rows
 
 
 class Clients:
@@ -26,49 +27,63 @@ class Clients:
         """With `ranks`, the state holds the rows of those honest nodes alone."""
         self.state, self.roster = state, simulation.schedule.roster
         self._simulation, self._claims, self._ranks = simulation, claims, ranks
-        self._updates: dict[int, Tensor] = {}
-        self._forged: dict[int, Tensor] | None = None
+        self._received: dict[int, RecordDict] = {}
+        self._sent: dict[int, Tensor] = {}
+
+    def receive(self, contents: Mapping[int, RecordDict]) -> None:
+        self._received |= contents
 
     def reply(self, node: int, content: RecordDict) -> RecordDict:
-        rank = self.roster.ranks.get(node)
-        update = self._forge(content)[node] if rank is None else self._train(content)[rank]
-        metrics = MetricRecord({"num-examples": int(self._claims[node])})
-        return RecordDict({"arrays": to_record(update), "metrics": metrics})
+        if node not in self._sent:
+            self._received[node] = content
+            self._sent |= self._train() if node in self.roster.ranks else self._forge(content)
+        return reply_with(self._sent[node], self._claims[node])
 
-    def _train(self, content: RecordDict) -> dict[int, Tensor]:
-        if not self._updates:
-            simulation, state = self._simulation, self.state
-            trainer = (
-                simulation.task.honest_trainer(self._ranks) if self._ranks else simulation.trainer
-            )
-            starts = self._rows([content["arrays"]]).expand(len(trainer.batches.nodes), -1)
-            updates = trainer.train(starts, state.optimizer, state.round)
-            updates = simulation.channel.send(starts, updates, state.channel, state.round)
-            self._updates = dict(zip(trainer.batches.nodes, updates.cpu(), strict=True))
-        return self._updates
+    def _train(self) -> dict[int, Tensor]:
+        simulation, state, ranks = self._simulation, self.state, self.roster.ranks
+        trainer = simulation.task.honest_trainer(self._ranks) if self._ranks else simulation.trainer
+        active = None if self._ranks else simulation.schedule[state.round].trains
+        some = next(iter(self._received.values()))
+        contents = [
+            self._received.get(self.roster.honest[rank], some) for rank in trainer.batches.nodes
+        ]
+        broadcast = all(content is some for content in contents)
+        rows = self._rows(
+            [content["arrays"] for content in (contents[:1] if broadcast else contents)]
+        )
+        starts = rows.expand(len(contents), -1).chunk(len(state.tracks), dim=1)
+        updates = joined(simulation.local_update(state, starts, trainer, active)).cpu()
+        return {node: updates[0 if self._ranks else ranks[node]] for node in self._received}
 
     def _forge(self, content: RecordDict) -> dict[int, Tensor]:
         """All compute the same messages from the same view, and so collude without talking."""
-        if self._forged is None:
-            adversary, state = self._simulation.adversary, self.state
-            assert adversary is not None
-            start = self._rows([content["arrays"]])
+        simulation, state, count = self._simulation, self.state, len(self.state.tracks)
+        assert simulation.adversary is not None
+        start, updates = self._rows([content["arrays"]]), [None] * count
+        if simulation.adversary.omniscient:
             names = (f"update {rank}" for rank in range(len(self.roster.honest)))
-            shown = [content[name] for name in names if name in content]
-            forged = adversary.forge(
-                state.adversary, state.round, start, self._rows(shown) if shown else None
-            )
-            senders = self._simulation.schedule[state.round].wiring.senders
-            self._forged = dict.fromkeys(self.roster.byzantine, start[0]) | {
-                node: vector
-                for links, vectors in forged
-                for row, vector in zip(links, vectors, strict=True)
-                for node in senders[row].tolist()
-            }
-        return self._forged
+            updates = self._rows([content.get(name, content["arrays"]) for name in names]).chunk(
+                count, 1
+            )  # type: ignore[assignment]
+        senders, starts = simulation.schedule[state.round].wiring.senders, start.chunk(count, 1)
+        messages = {node: [each[0] for each in starts] for node in self.roster.byzantine}
+        for position, track in enumerate(state.tracks):
+            exchange = simulation.exchange_of(track, state.round, starts[position], starts[0])
+            for links, vectors in simulation.adversary.forge(
+                track.adversary, exchange, updates[position]
+            ):
+                for row, vector in zip(links, vectors, strict=True):
+                    for node in senders[row].tolist():
+                        messages[node][position] = vector
+        return {node: joined(vectors) for node, vectors in messages.items()}
 
     def _rows(self, records: Sequence) -> Tensor:
         return to_rows(records, self._simulation.task.model.device)
+
+
+def joined(vectors: Sequence[Tensor]) -> Tensor:
+    """A model and its tracker travel as one array."""
+    return vectors[0] if len(vectors) == 1 else torch.cat(list(vectors), -1)
 
 
 class Runtime(Protocol):
@@ -84,4 +99,10 @@ class LocalRuntime:
         rounds(self)
 
     def connect(self, clients: Clients) -> Ask:
-        return LocalGrid(client_app(clients.reply), len(clients.roster.names)).send_and_receive
+        grid = LocalGrid(client_app(clients.reply), len(clients.roster.names))
+
+        def ask(messages: list[Message]) -> list[Message]:
+            clients.receive({node_at(it.metadata.dst_node_id): it.content for it in messages})
+            return grid.send_and_receive(messages)
+
+        return ask

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from flwr.app import RecordDict
 from torch import Tensor
 
 from common.aggregators import Mean
@@ -16,9 +18,10 @@ from common.compute.process import attribute_set
 from common.network.messages import Messages
 from common.run.simulation import Simulation
 from common.run.state import State
-from fl.clients import Clients, Runtime
+from fl.clients import Clients, Runtime, joined
 from fl.flower_strategies import FlowerStrategy
-from fl.grid import AdversarialGrid, play_round, task_identity_kept
+from fl.grid import AdversarialGrid, play_round, reply_with, task_identity_kept
+from fl.records import to_rows
 from fl.strategy import RobustStrategy
 
 
@@ -27,19 +30,59 @@ class Federation(Simulation):
     claims: np.ndarray
     """The number of examples that each client reports."""
     runtime: Runtime
+    server_optimizer: FlowerStrategy | None = None
+    """It takes the rule's aggregate for the reply of a single client."""
 
-    def _train_and_aggregate(self, state: State) -> Aggregate:
-        round, model, wiring = state.round, state.models[0], self.schedule[state.round].wiring
-        grid = AdversarialGrid(
-            self.runtime.connect(Clients(self, state, self.claims)), wiring, self.adversary
-        )
+    def _train_and_aggregate(self, state: State) -> list[Aggregate]:
+        round, groups = state.round, self.schedule[state.round].wiring.groups
+        grid, start = self._grid(state), joined([track.values[0] for track in state.tracks])
+        keep = not groups or self.defence.is_short(groups[0])
         if isinstance(self.defence.rule, FlowerStrategy):
-            f = self.defence.tolerance(wiring.groups[0])
-            model, accepted = self.defence.rule.play(state.defence, grid, round, model, f), None
+            heard = (0, 0) if keep else (groups[0].n, self.defence.tolerance(groups[0]))
+            result, accepted = (
+                self.defence.rule.play(state.tracks[0].defence, grid, round, start, *heard),
+                None,
+            )
         else:
             strategy = _SharedStrategy(self, state)
-            model, accepted = play_round(strategy, grid, round, model), strategy.accepted
-        return Aggregate(model.expand(len(state.models), -1), accepted)
+            result, accepted = play_round(strategy, grid, round, start, keep), strategy.accepted
+        if self.schedule.network.delay:
+            for track, updates in zip(state.tracks, self._updates(state, grid), strict=True):
+                self.keep_in_flight(track, updates)
+
+        model, *trackers = result.chunk(len(state.tracks))
+        if self.server_optimizer and not keep:
+            model = self.server_optimizer.optimize(
+                state.server_optimizer, round, state.models[0], model
+            )
+        trackers = [state.tracks[1].values[0].lerp(it, self._share_heard(round)) for it in trackers]
+        return [Aggregate(it.expand(len(state.models), -1), accepted) for it in (model, *trackers)]
+
+    def _grid(self, state: State) -> AdversarialGrid:
+        def late(node: int, age: int) -> RecordDict:
+            rank = self.schedule.roster.ranks[node]
+            return reply_with(
+                joined([it.in_flight[age - 1][rank] for it in state.tracks]), self.claims[node]
+            )
+
+        ask = self.runtime.connect(Clients(self, state, self.claims))
+        malicious_clients = None if self.task.config.adversary.server else self.adversary
+        return AdversarialGrid(ask, self.schedule[state.round], late, malicious_clients)
+
+    def _updates(self, state: State, grid: AdversarialGrid) -> Sequence[Tensor]:
+        """For each track, what the honest clients sent. An absent one's row is its model."""
+        updates = torch.cat([track.values for track in state.tracks], 1)
+        updates[list(grid.updates)] = to_rows(list(grid.updates.values()), updates.device)
+        return updates.chunk(len(state.tracks), 1)
+
+    def _share_heard(self, round: int) -> float:
+        """SCAFFOLD moves its control variate only by the share of the clients that it heard."""
+        everyone = (
+            self.schedule.full if self.schedule.is_attacked(round) else self.schedule.honest
+        ).wiring
+        return float(
+            everyone.weights[np.isin(everyone.senders, self.schedule[round].wiring.senders)].sum()
+        )
 
     def run(self, rounds: Callable[[Simulation], None]) -> None:
         quiet = attribute_set(logging.getLogger("flwr"), "disabled", True)
@@ -57,10 +100,15 @@ class _SharedStrategy(RobustStrategy):
 
     def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
         simulation, state = self._simulation, self._state
-        uplink = Messages.of_replies(simulation.schedule[round].wiring, updates.to(state.models))
-        result = simulation.defence.aggregate(state.defence, uplink, state.models[:1], round)
-        self.accepted = result.accepted
-        return result.models[0]
+        wiring, results = simulation.schedule[round].wiring, []
+        for track, replies in zip(
+            state.tracks, updates.to(state.models).chunk(len(state.tracks), 1), strict=True
+        ):
+            exchange = simulation.exchange_of(track, round, track.values[:1], state.models[:1])
+            uplink = Messages.of_replies(wiring, replies.contiguous())
+            results.append(simulation.defence.aggregate(track.defence, uplink, exchange))
+        self.accepted = results[0].accepted
+        return joined([result.models[0] for result in results])
 
 
 @contextlib.contextmanager

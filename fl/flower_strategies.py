@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.fedopt import FedOpt
 from torch import Tensor
 
 from common.aggregators import Aggregator
@@ -18,8 +19,7 @@ from common.catalog import Catalog, Chosen
 from common.errors import InputError, NotApplicable
 from common.plugins.calling import with_attributes
 from common.streams import seeded_globals
-from fl.grid import LocalGrid, client_app, play_round
-from fl.records import to_record
+from fl.grid import LocalGrid, client_app, play_round, reply_with
 
 
 def shared() -> None:
@@ -71,15 +71,16 @@ class FlowerStrategy(Aggregator):
         self.needs = next((pair for kind, pair in _NEEDS.items() if self._is(kind)), (0, 1))
         self.caveats = [text for kind, text in _CAVEATS.items() if self._is(kind)]
         self.weighs_by_claims = not self._is(_UNWEIGHTED)
+        self.is_optimizer = self._is((flower.FedAvgM, FedOpt))
         self._built: dict[tuple[int, int], flower.Strategy] = {}
 
     @property
     def name(self) -> str:
         return f"strategy={self._chosen.name}"
 
-    def play(self, memory: dict, grid: Grid, round: int, model: Tensor, f: int) -> Tensor:
-        """One round with the grid's clients. The strategy's attributes live in `memory`."""
-        prototype = self._build(len(list(grid.get_node_ids())), max(f, 0))
+    def play(self, memory: dict, grid: Grid, round: int, model: Tensor, n: int, f: int) -> Tensor:
+        """One round in which n clients are heard. The strategy's attributes live in `memory`."""
+        prototype = self._build(max(n, 1), max(f, 0))
         attributes = {name: _as_record(value) for name, value in memory.items()}
         # Flower's strategies draw from the global generators, and warn when a model diverges.
         with (
@@ -87,9 +88,14 @@ class FlowerStrategy(Aggregator):
             np.errstate(all="ignore"),
             with_attributes(prototype, attributes) as strategy,
         ):
-            model = play_round(strategy, grid, round, model)
+            model = play_round(strategy, grid, round, model, keep=not n)
         memory |= {k: _as_arrays(v) for k, v in attributes.items() if k not in _SET_FOR_N_AND_F}
         return model
+
+    def optimize(self, memory: dict, round: int, model: Tensor, aggregate: Tensor) -> Tensor:
+        """Its step from `model`, had its clients' average been `aggregate`."""
+        grid = LocalGrid(client_app(lambda *_: reply_with(aggregate, 1)), 1)
+        return self.play(memory, grid, round, model, 1, 0)
 
     def aggregate(self, inbox: Inbox) -> Output:
         return torch.stack([self._aggregate_one(inbox, row) for row in range(len(inbox.ids))]), None
@@ -111,12 +117,12 @@ class FlowerStrategy(Aggregator):
             )
         if isinstance(strategy, flower.FedProx | flower.QFedAvg):
             raise NotApplicable(
-                f"{name} needs its own client code, and the clients here run plain SGD. "
-                "Choose another strategy."
+                f"{name} needs its own client code. Choose another strategy: "
+                "FedProx is strategy=fedavg with train.proximal=MU."
             )
         if getattr(strategy, "fraction_train", 1) != 1:
             raise NotApplicable(
-                "Matched runs need every client in every round. Leave strategy.fraction_train at 1."
+                f"{name} samples by itself. Leave fraction_train at 1: set network.participation."
             )
 
     def _aggregate_one(self, inbox: Inbox, row: int) -> Tensor:
@@ -124,12 +130,10 @@ class FlowerStrategy(Aggregator):
         claims = self._claims()[inbox.senders[row]]
 
         def reply(column: int, _: RecordDict) -> RecordDict:
-            arrays = to_record(inbox.pool.vectors[inbox.index[row, column]])
-            metrics = MetricRecord({"num-examples": int(claims[column])})
-            return RecordDict({"arrays": arrays, "metrics": metrics})
+            return reply_with(inbox.pool.vectors[inbox.index[row, column]], claims[column])
 
         grid, memory = LocalGrid(client_app(reply), inbox.n), inbox.memory.of(inbox.ids[row])
-        return self.play(memory, grid, inbox.round, inbox.start[row], inbox.f)
+        return self.play(memory, grid, inbox.round, inbox.start[row], inbox.n, inbox.f)
 
     def _build(self, clients: int, f: int) -> flower.Strategy:
         if (clients, f) not in self._built:
@@ -158,7 +162,8 @@ class FlowerStrategy(Aggregator):
             ours["beta"] = (f + 0.25) / clients  # clear of int()'s rounding
         if self._is(flower.MultiKrum) and not self._is(flower.Krum):
             ours["num_nodes_to_select"] = clients - f
-        ours |= self._given | {"num_malicious_nodes": f}
+        # The grid shows it only the clients that network.participation has drawn.
+        ours |= self._given | {"num_malicious_nodes": f, "fraction_train": 1.0}
         return {key: ours.get(key, value) for key, value in self._chosen.options.items()}
 
     def _is(self, kind: Any) -> bool:

@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
@@ -17,7 +18,7 @@ from torch import Tensor
 from common.attacks.adversary import Adversary
 from common.compute.process import attribute_set
 from common.errors import InputError
-from common.network.wiring import Wiring
+from common.network.schedule import Round
 from fl.records import to_record, to_rows
 
 Ask = Callable[[list[Message]], list[Message]]
@@ -25,9 +26,7 @@ Ask = Callable[[list[Message]], list[Message]]
 
 _RUN_ID = 1
 _RUN = Run.create_empty(_RUN_ID)
-_POLLS_BEFORE_GIVING_UP = (
-    4  # a round takes three, and then Flower looks once a second while it waits
-)
+_POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a second while it waits
 
 
 @contextlib.contextmanager
@@ -99,49 +98,94 @@ class LocalGrid(SynchronousGrid):
 
 
 class AdversarialGrid(SynchronousGrid):
-    """For one round: asks the honest clients, then shows the malicious ones what they may see."""
+    """For one round: asks the honest clients, then shows the malicious ones what they may see.
 
-    def __init__(self, ask: Ask, wiring: Wiring, adversary: Adversary | None = None) -> None:
+    A strategy sees the active clients as connected, and gets the replies that arrive.
+    """
+
+    def __init__(
+        self,
+        ask: Ask,
+        round: Round,
+        late: Callable[[int, int], RecordDict],
+        adversary: Adversary | None,
+    ) -> None:
+        """`late` gives the reply that a node sent that many rounds ago."""
         super().__init__()
-        self._ask, self._wiring, self._adversary, self._polls = ask, wiring, adversary, 0
+        self._ask, self._round, self._late, self._adversary = ask, round, late, adversary
+        roster, self._polls = round.wiring.roster, 0
+        self._honest = [node for node in roster.honest if round.active[node]]
+        self._connected = sorted(
+            self._honest + round.wiring.senders[round.wiring.from_byzantine].tolist()
+        )
+        self.updates: dict[int, Any] = {}
+        """What each honest client sent, by rank. Some strategies empty the replies themselves."""
 
     def get_node_ids(self) -> Iterable[int]:
         self._polls += 1
         if self._polls > _POLLS_BEFORE_GIVING_UP:
             raise InputError(
-                f"The strategy waits for more than the {len(self._wiring.senders)} clients that "
-                "exist. Lower its min_train_nodes and min_available_nodes, or raise nodes."
+                f"The strategy waits for more than the {len(self._connected)} clients that are "
+                "there. Lower its min_train_nodes and min_available_nodes, or raise nodes."
             )
-        return address_of(self._wiring.senders).tolist()
+        return [address_of(node) for node in self._connected]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        roster, sent = self._wiring.roster, {node_at(m.metadata.dst_node_id): m for m in messages}
-        if len(sent) != len(self._wiring.senders):
+        wiring, sent = self._round.wiring, {node_at(it.metadata.dst_node_id): it for it in messages}
+        if len(sent) != len(self._connected):
             raise InputError(
-                "Matched runs need every client in every round, but the strategy samples them."
+                "The strategy picks some of the connected clients by itself, so DL could not see "
+                "the same absences. Let it take all, and set network.participation."
             )
-        replies = dict(zip(roster.honest, self._ask([sent[n] for n in roster.honest]), strict=True))
-        if self._adversary:  # it watches from the first round, also while it is not yet heard
-            shown = RecordDict(dict(sent[roster.honest[0]].content))  # messages share their content
-            for rank, reply in enumerate(replies.values() if self._adversary.omniscient else ()):
-                shown[f"update {rank}"] = reply.content["arrays"]
-            forged = self._ask([Message(shown, address_of(n), "train") for n in roster.byzantine])
-            replies |= dict(zip(roster.byzantine, forged, strict=True))
-        return [replies[node] for node in sorted(sent)]
+        replies = self._ask([sent[node] for node in self._honest])
+        fresh = dict(zip(self._honest, replies, strict=True))
+        self.updates = {
+            wiring.roster.ranks[n]: dict(it.content["arrays"]) for n, it in fresh.items()
+        }
+        fresh |= self._forged(sent[self._honest[0]].content)
+        ages = np.zeros_like(wiring.senders) if wiring.ages is None else wiring.ages
+        return [
+            Message(
+                self._late(node, age), reply_to=Message(RecordDict(), address_of(node), "train")
+            )
+            if age
+            else fresh[node]
+            for node, age in zip(wiring.senders.tolist(), ages.tolist(), strict=True)
+        ]
+
+    def _forged(self, content: RecordDict) -> dict[int, Message]:
+        """They watch from the first round, also while the server does not hear them."""
+        if self._adversary is None:
+            return {}
+        roster, shown = self._round.wiring.roster, RecordDict(dict(content))  # which is shared
+        if self._adversary.omniscient:
+            shown.update({f"update {rank}": ArrayRecord(it) for rank, it in self.updates.items()})
+        replies = self._ask(
+            [Message(shown, address_of(node), "train") for node in roster.byzantine]
+        )
+        return dict(zip(roster.byzantine, replies, strict=True))
 
 
-def play_round(strategy: Strategy, grid: Grid, round: int, model: Tensor) -> Tensor:
-    """The next global model."""
-    downlink = strategy.configure_train(
-        round + 1, to_record(model), ConfigRecord({"round": round}), grid
-    )
+def play_round(
+    strategy: Strategy, grid: Grid, round: int, model: Tensor, keep: bool = False
+) -> Tensor:
+    """The next global model. With `keep` the clients train, but too few are heard to change it."""
+    config = ConfigRecord({"round": round})
+    downlink = strategy.configure_train(round + 1, to_record(model), config, grid)
     uplink = sorted(grid.send_and_receive(downlink), key=lambda reply: reply.metadata.src_node_id)
+    if keep:
+        return model
     arrays, _ = strategy.aggregate_train(round + 1, uplink)
     if not arrays:
         raise RuntimeError(f"{type(strategy).__name__} returned no model in round {round + 1}.")
     return to_rows([arrays], model.device)[0]
+
+
+def reply_with(update: Tensor, examples: int) -> RecordDict:
+    metrics = MetricRecord({"num-examples": int(examples)})
+    return RecordDict({"arrays": to_record(update), "metrics": metrics})
 
 
 def client_app(reply: Callable[[int, RecordDict], RecordDict]) -> ClientApp:
@@ -156,7 +200,7 @@ def client_app(reply: Callable[[int, RecordDict], RecordDict]) -> ClientApp:
     return app
 
 
-def address_of(node: Any) -> Any:
+def address_of(node: int) -> int:
     return node + SUPERLINK_NODE_ID + 1
 
 

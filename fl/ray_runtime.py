@@ -139,8 +139,10 @@ def _send(grid: Grid, contents: Mapping[int, RecordDict]) -> list[RecordDict]:
 
 
 def _with_state(content: RecordDict, state: State) -> RecordDict:
-    return RecordDict({**content, "state": ConfigRecord({"saved": checkpoint.dumps(vars(state))})})
+    return RecordDict(
+        {**content, "state": ConfigRecord({"saved": checkpoint.dumps(state.as_dict())})}
+    )
 
 
 def _pop_state(content: Any, device: torch.device) -> State:
-    return State(**checkpoint.loads(content.pop("state")["saved"], device))
+    return State.from_dict(checkpoint.loads(content.pop("state")["saved"], device))

@@ -34,9 +34,9 @@ def audit(config: Config, added_edges: int = 3) -> Study:
 
 def _audit(plan: GossipPlan, added_edges: int) -> Study:
     roster, graph = plan.roster, plan.graph()
-    links = plan.links(graph)
+    links = plan.links_of(graph)
     gossip, server = plan.schedule(links).full, plan.schedule(plan.server_links()).full
-    wiring, honest_graph = gossip.wiring, graph.subgraph(roster.honest)
+    wiring, honest_graph = gossip.wiring, graph.subgraph(roster.honest).to_undirected(as_view=True)
     matrix = exposure.mixing_matrix(links)
     seat, influence, overrides = exposure.most_dangerous_seat(graph, matrix)
     nodes = _node_facts(plan, graph, wiring)
@@ -76,7 +76,7 @@ def _node_facts(plan: GossipPlan, graph: nx.Graph, wiring: Wiring) -> list[dict[
     return [
         {
             "node": plan.roster.names[node],
-            "degree": graph.degree[node],
+            "degree": len(exposure.heard_in(graph)[node]),
             "adversary_weight": wiring.byzantine_weights[rank],
             "can_be_overridden": node in overridable,
             "rules_that_apply": [rule for rule in rules if rule not in refused[node]],
@@ -99,12 +99,12 @@ def _protection(
     weakest = roster.honest[rank]
     partners = exposure.protective_partners(graph, weakest, byzantine, count)
     better = graph.copy()
-    better.add_edges_from((weakest, partner) for partner in partners)
+    better.add_edges_from((partner, weakest) for partner in partners)
     after: dict[str, Any] = {"adversary_weight": None}
     if plan.mixing != "file":  # else the new links' weights are the user's to choose
-        after["adversary_weight"] = plan.schedule(plan.links(better)).full.wiring.byzantine_weights[
-            rank
-        ]
+        after["adversary_weight"] = plan.schedule(
+            plan.links_of(better)
+        ).full.wiring.byzantine_weights[rank]
     after["can_be_overridden"] = weakest in exposure.overridable(better, byzantine)
     return {
         "node": roster.names[weakest],
@@ -123,6 +123,8 @@ def _finding(plan: GossipPlan, data: dict[str, Any]) -> Finding:
         f"and a local adversary can override {overridden} under the mean."
     )
     title = f"Audit of {display.described(plan.settings['topology'])}, {len(data['names']):,} nodes"
+    if plan.redraws:
+        title += ", in its first round"
     tables = [_node_table(plan, data), _graph_table(plan, data)]
     return Finding(title, verdict, [_advice(data["protection"])], tables)
 

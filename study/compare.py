@@ -32,8 +32,9 @@ from study.analysis.seats import extreme_seats, on_complete_graph
 from study.rendering.findings import Finding, Panel, Series, Table, percent
 from study.store.studies import Study
 
-ALONE, FL = "training alone", "FL"
+ALONE, FL, SERVER = "training alone", "FL", "FL, malicious server"
 CONSISTENT, COMPLETE = "DL complete, one message", "DL complete, own messages"
+_SERVER_GAP = "under attack, against FL with a malicious server"
 _TERMS = ("the aggregator's reference point", "inconsistent messages", "sparsity")
 
 
@@ -56,7 +57,9 @@ class Rung:
 @pinned()
 def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study:
     """One finding for each seat of the adversary."""
-    plans = plans_over(range(config.seed, config.seed + seeds), "dl", config, {})
+    plans = plans_over(
+        range(config.seed, config.seed + seeds), "dl", config, {"adversary.server": False}
+    )
     sweep = sweep or shown_sweep()
     sweep.check(plans[0])  # what was asked for must be possible, even if some other rung is not
     display.notes(plans)
@@ -64,7 +67,9 @@ def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study
     groups = defaultdict(list)
     for seat, nodes_by_seed in seats.items():
         for plan, nodes in zip(plans, nodes_by_seed, strict=True):
-            for rung, (setting, changes) in _ladder(plan, top, nodes).items():
+            for rung, (setting, changes) in _ladder(
+                plan, top, nodes, config.adversary.server
+            ).items():
                 control = make_plan(setting, plan.config, changes | CONTROL)
                 groups[seat, rung, "control"].append(control)
                 if plan.attacked and rung != ALONE:
@@ -74,7 +79,7 @@ def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study
     findings, numbers = [], {}
     for seat in seats:
         rungs = {}
-        for rung in (ALONE, FL, CONSISTENT, COMPLETE, top):
+        for rung in dict.fromkeys(rung for _, rung, _ in groups):
             controls = runs[seat, rung, "control"]
             rungs[rung] = Rung(controls, runs.get((seat, rung, "attacked"), controls))
         gaps = _gaps(rungs, top, plans[0].attacked)
@@ -83,17 +88,19 @@ def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study
     return Study("compare", findings, {"seats": numbers, "runs": folders_of(runs.values())})
 
 
-def _ladder(plan: Plan, top: str, seat: list[str]) -> dict[str, tuple[str, Changes]]:
+def _ladder(plan: Plan, top: str, seat: list[str], server: bool) -> dict[str, tuple[str, Changes]]:
     # Without sites, data goes by rank and not by seat, so all seats share the lower rungs.
     byzantine = seat if plan.data.sites else plan.roster.byzantine_names
     complete = on_complete_graph(plan) | {"adversary.nodes": byzantine}
-    return {
-        ALONE: ("dl", complete | {"topology": "alone", "aggregator": "mean", "pre": []}),
+    alone = {"topology": "alone", "aggregator": "mean", "pre": [], "channel": []}
+    ladder = {
+        ALONE: ("dl", complete | alone | {"algorithm": "plain"}),
         FL: ("fl", complete),
         CONSISTENT: ("dl", complete | {"adversary.consistent": True}),
         COMPLETE: ("dl", complete | {"adversary.consistent": False}),
         top: ("dl", {"adversary.nodes": seat, "adversary.consistent": False}),
     }
+    return ladder | ({SERVER: ("fl", complete | {"adversary.server": True})} if server else {})
 
 
 def _gaps(rungs: dict[str, Rung], top: str, attacked: bool) -> dict[str, np.ndarray]:
@@ -106,6 +113,8 @@ def _gaps(rungs: dict[str, Rung], top: str, attacked: bool) -> dict[str, np.ndar
         for term, (lower, upper) in zip(_TERMS, steps, strict=True):
             gaps[f"from {term}"] = upper.damage - lower.damage
         gaps["under attack, in all"] = fl.attacked.accuracy - dl.attacked.accuracy
+        if SERVER in rungs:
+            gaps[_SERVER_GAP] = rungs[SERVER].attacked.accuracy - dl.attacked.accuracy
     return gaps
 
 
@@ -124,6 +133,10 @@ def _finding(
     where = f"{top}, {seat}" if seat else top
     title = f"FL or {where}: attack {attack}, {rule}, {plan.dataset.name}, {plan.model.name}"
     verdict = _verdict(rungs, top, gaps)
+    if _SERVER_GAP in gaps and rungs[SERVER].attacked.scored:
+        gap = gaps[_SERVER_GAP]
+        standing = {1: "is behind", -1: "is ahead of", 0: "cannot be told from"}[gap.sign]
+        verdict += f" It {standing} FL with a malicious server ({gap.points})."
     return Finding(title, verdict, text, _tables(rungs, top, gaps), _panels(rungs))
 
 

@@ -63,11 +63,11 @@ def stress(
     sweep = sweep or shown_sweep()
     by_rule: dict[str, list[Search]] = {}
     for config in configs:
-        plan = make_plan("dl", config)
+        plan = make_plan("dl", config, {"adversary.server": False})
         federated = Search("fl", config.replace(on_complete_graph(plan)), "FL")
         searches = by_rule.setdefault(repr(federated.plan({}).settings), [federated])
         place = f"DL {display.described(plan.settings['topology'])}"
-        searches.append(Search("dl", config, place, federated=searches[0]))
+        searches.append(Search("dl", plan.config, place, federated=searches[0]))
     searches = [search for of_one_rule in by_rule.values() for search in of_one_rule]
     for search in searches:
         choose_candidates(search, budget, sweep)

@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 
 from common.compute import hardware
 from common.config import Config
+from common.network.exchange import Exchange
 from common.run import loop
 from dl import GossipPlan
 from fl import FederatedPlan
@@ -59,7 +60,9 @@ class Run:
         adversary, wiring = self.simulation.adversary, self.simulation.schedule[round].wiring
         return {
             int(self.roster.rows[receiver]): message
-            for links, vectors in adversary.forge(self.state.adversary, round, starts, updates)
+            for links, vectors in adversary.forge(
+                self.state.tracks[0].adversary, Exchange(round, starts), updates
+            )
             for row, message in zip(links, vectors.expand(len(links), -1), strict=True)
             for receiver in wiring.receivers[row]
         }

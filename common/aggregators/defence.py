@@ -15,6 +15,7 @@ from common.aggregators.inbox import NO_SENDERS, Inbox
 from common.aggregators.pre import PreAggregator
 from common.errors import NotApplicable, listing
 from common.learning.task import OwnData
+from common.network.exchange import Exchange
 from common.network.messages import Messages
 from common.network.node_memory import NodeMemory
 from common.network.wiring import MOST_PAIRS, Group, Wiring
@@ -52,40 +53,51 @@ class Defence:
     def uses_f(self) -> bool:
         return any(stage.uses_f for stage in self.stages)
 
-    def aggregate(self, memory: dict, messages: Messages, starts: Tensor, round: int) -> Aggregate:
-        """Every receiver's new model, by its row in `starts`."""
-        pool, groups = Pool(messages.vectors), messages.wiring.groups
+    def aggregate(self, memory: dict, messages: Messages, exchange: Exchange) -> Aggregate:
+        """By row. A receiver that is absent or short of inputs keeps its own update."""
+        pool = Pool(messages.vectors)
+        groups = [group for group in messages.wiring.groups if not self.is_short(group)]
         results = []
         for group in groups:
             rows = messages.rows[group.links]
             one_for_all = not self.personal and group.hear_the_same and (rows == rows[0]).all()
             acting = group.first if one_for_all else group
-            inbox = self.inbox(memory, acting, messages, pool, starts, round)
+            inbox = self.inbox(memory, acting, messages, pool, exchange)
             models, accepted = self.apply(inbox, acting.byzantine)
             count = len(group.ids)
             accepted = None if accepted is None else accepted.expand(count)
             results.append(Aggregate(models.expand(count, -1), accepted))
-        if len(groups) == 1:
+
+        own = exchange.starts if messages.wiring.has_server else messages.updates
+        served = sum(len(group.ids) for group in groups)
+        if len(groups) == 1 and served == len(own):
             return results[0]
-        models, accepted = starts.new_empty(starts.shape), _accepted(results)
+        models = (
+            own.new_empty(own.shape)
+            if served == len(own)
+            else own.clone(memory_format=torch.contiguous_format)
+        )
         for group, result in zip(groups, results, strict=True):
             models.index_copy_(0, group.rows, result.models)
-        order = torch.cat([group.rows for group in groups]).argsort()
-        return Aggregate(models, None if accepted is None else accepted[order])
+        if not groups or (accepted := _accepted(results)) is None:
+            return Aggregate(models, None)
+        receivers = torch.cat([group.rows for group in groups])
+        return Aggregate(models, accepted.new_zeros(len(own)).index_copy_(0, receivers, accepted))
 
     def inbox(
-        self, memory: dict, group: Group, messages: Messages, pool: Pool, starts: Tensor, round: int
+        self, memory: dict, group: Group, messages: Messages, pool: Pool, exchange: Exchange
     ) -> Inbox:
         """Who is Byzantine is left out."""
+        round, models = exchange.round, exchange.models
         known: dict[str, Any] = {"seed": self.seed, "round": round, "rounds": self.rounds}
         known |= {"f": self.tolerance(group), "memory": NodeMemory(memory)}
-        if self.data:
-            known["losses"] = functools.partial(self.data.losses, round)
-            known["learning_rate"] = self.data.trainer.learning_rate(round)
+        if data := self.data:
+            known["losses"] = functools.partial(data.losses, round, origins=models)
+            known["learning_rate"] = data.trainer.learning_rate(round)
             if self.rule.trains_root and group.own_column is None:
-                root = memory.setdefault("root", {})
-                known["root_update"] = self.data.root_update(root, round, starts)
-        return Inbox.of(group, messages, pool, starts, **known)
+                train = functools.partial(data.root_update, memory.setdefault("root", {}), round)
+                known["root_update"] = exchange.imitate(train, exchange.starts)
+        return Inbox.of(group, messages, pool, exchange.starts, **known)
 
     def apply(self, inbox: Inbox, byzantine: Tensor) -> Aggregate:
         """`byzantine` marks the [r, n] Byzantine inputs."""
@@ -104,6 +116,11 @@ class Defence:
 
     def wanted_f(self, group: Group) -> int:
         return group.byzantine_count if self.f == "oracle" else self.f
+
+    def is_short(self, group: Group) -> bool:
+        """A control is short of inputs exactly where its attacked run is."""
+        f = group.byzantine_count + group.absent_count if self.f == "oracle" else self.f
+        return bool(self.shortfall(group.n + group.absent_count, f))
 
     def tolerance(self, group: Group) -> int:
         """The f in use: less than wanted in a control that is short of inputs, or even NO_RULE."""

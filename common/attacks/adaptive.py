@@ -79,7 +79,7 @@ class Adaptive(Attack):
         if self.goal != "degrade":
             return self._target
         # One aim for all, so that it also harms the nodes that are reached only indirectly.
-        model = view.honest.pool.vectors.mean(0, keepdim=True)
+        model = view.updates.mean(0, keepdim=True)
         step = view.trained(model, loss=_expected_hits) - model
         return normalize(step).sub_(normalize(model), alpha=_SHRINKING)
 

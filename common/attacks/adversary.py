@@ -1,6 +1,7 @@
 """The threat model: what the adversary may know is all that an attack is handed."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,11 +19,14 @@ from common.attacks.plugin import forge_with_subclass
 from common.attacks.probe import Replica
 from common.errors import NotApplicable
 from common.learning.task import Task
+from common.network.channels import Channel
+from common.network.exchange import Exchange
 from common.network.messages import Forged, Messages
 from common.network.node_memory import SHARED, NodeMemory
-from common.network.schedule import Schedule
+from common.network.schedule import Round, Schedule
 from common.network.wiring import Group, Wiring
 from common.plugins.calling import is_built_in, with_attributes
+from common.streams import upload
 
 AdversaryMemory = dict[str, dict]
 
@@ -44,35 +48,48 @@ class Adversary:
     omniscient: bool
     beliefs: GossipBeliefs | None
     """In DL, unless it is omniscient."""
+    channel: Channel
 
-    def init(self) -> AdversaryMemory:
+    @staticmethod
+    def init() -> AdversaryMemory:
         return {"attack": {}, "defence": {}, "estimates": {}, "beliefs": {}}
 
     def forge(
         self,
         memory: AdversaryMemory,
-        round: int,
-        starts: Tensor,
+        exchange: Exchange,
         updates: Tensor | None,
         out: Tensor | None = None,
     ) -> list[Forged]:
-        """For this round's Byzantine links. A local FL adversary is given no `updates`.
+        """For this exchange's Byzantine links. A local FL adversary is given no `updates`.
 
         The attack may write its messages to `out`, one after another.
         """
-        real, faced = self.schedule[round].wiring, self.faced[round].wiring
-        if self.beliefs is None:
-            return _addressed(self._forge(memory, faced, round, starts, updates, out), faced, real)
+        now, believed = self.schedule.exchange(exchange.round, exchange.number), exchange
+        faced = self._faced_wiring(exchange)
+        if self.beliefs:
+            assert updates is not None
+            believed, updates = self.beliefs.observe(memory["beliefs"], exchange, now, updates)
+        elif not self.omniscient and not now.active[list(now.wiring.roster.byzantine)].any():
+            return []  # it was not sent the global model
+        shown = self._as_a_server_s(believed, now) if faced.has_server else believed
+        known = updates
+        if faced.has_server and not self.omniscient:
+            known = self._estimates(memory["estimates"], shown, now)
+        assert known is not None
+        forged = self._forge(memory, faced, shown, known, out)
+        if self.beliefs and updates is not None:
+            planned = self.schedule.as_planned[exchange.round].wiring
+            messages = Messages.of_updates(planned, updates)
+            messages.add(self._in_format(_addressed(forged, faced, planned), planned, believed))
+            self.beliefs.replay(memory["beliefs"], believed, messages)
+        return self._in_format(_addressed(forged, faced, now.wiring), now.wiring, exchange)
 
-        assert updates is not None
-        starts, updates = self.beliefs.observe(memory["beliefs"], round, updates)
-        known_starts = starts[self.beliefs.seen] if faced.has_server else starts
-        forged = _addressed(
-            self._forge(memory, faced, round, known_starts, updates, out), faced, real
-        )
-        messages = Messages.of_updates(real, updates, forged)
-        self.beliefs.replay(memory["beliefs"], round, starts, messages)
-        return forged
+    def as_known(self, exchange: Exchange, of_models: AdversaryMemory) -> Exchange:
+        """A local adversary takes trackers for steps from the models that it believes in."""
+        if self.beliefs is None or exchange.models is None:
+            return exchange
+        return dataclasses.replace(exchange, models=of_models["beliefs"]["starts"])
 
     def attack_with(self, memory: AdversaryMemory) -> contextlib.AbstractContextManager[Attack]:
         """With a subclass's attributes as they are now."""
@@ -80,41 +97,108 @@ class Adversary:
             return contextlib.nullcontext(self.attack)
         return with_attributes(self.attack, NodeMemory(memory["attack"]).of(SHARED))
 
+    def _faced_wiring(self, exchange: Exchange) -> Wiring:
+        """Only an omniscient adversary learns which of the others' messages are lost or late."""
+        wiring = self.faced.exchange(exchange.round, exchange.number).wiring
+        if self.omniscient and all(group.n > group.byzantine_count for group in wiring.groups):
+            return wiring
+        return self.faced.as_planned[exchange.round].wiring  # which has an honest input to go by
+
+    def _as_a_server_s(self, exchange: Exchange, now: Round) -> Exchange:
+        """In DL, the mean of the starts that it knows stands in for the global model."""
+        starts = exchange.starts
+        if self.beliefs and len(now.overheard):
+            starts = starts[upload(now.overheard, starts.device)]
+        all_agree = len(starts) == 1 or starts.stride(0) == 0
+        models = None if exchange.models is None else exchange.models.mean(0, keepdim=True)
+        starts = starts[:1] if all_agree else starts.mean(0, keepdim=True)
+        return dataclasses.replace(exchange, starts=starts, models=models)
+
+    def _estimates(self, memory: dict, exchange: Exchange, now: Round) -> Tensor:
+        if not exchange.number:
+            optimizer = memory.setdefault("optimizer", {})
+            memory["updates"] = self.imitator.estimate(
+                optimizer, now.trains, exchange.starts, exchange
+            )
+        return memory["updates"]
+
     def _forge(
         self,
         memory: AdversaryMemory,
         wiring: Wiring,
-        round: int,
-        starts: Tensor,
-        updates: Tensor | None,
+        exchange: Exchange,
+        updates: Tensor,
         out: Tensor | None,
     ) -> list[Forged]:
-        if wiring.has_server:
-            all_agree = len(starts) == 1 or starts.stride(0) == 0
-            starts = starts[:1] if all_agree else starts.mean(0, keepdim=True)
-            if not self.omniscient:
-                updates = self.imitator.estimate(memory["estimates"], None, starts, round)
-        assert updates is not None
-        honest, pool, forged = Messages.of_updates(wiring, updates, []), Pool(updates), []
-        for group, acting in self._calls(wiring):
+        messages = Messages.of_updates(wiring, updates)
+        messages.add_late(exchange.in_flight)
+        if exchange.round < self.imitator.task.config.adversary.start:
+            forged = self._behave(memory, messages, exchange)
+        else:
+            forged = self._attack(memory, messages, exchange, out)
+        if self.defence and (self.defence.rule.stateful or self.defence.rule.trains_root):
+            messages.add(self._in_format(forged, wiring, exchange))
+            self.defence.aggregate(memory["defence"], messages, exchange)  # to keep up
+        return forged
+
+    def _attack(
+        self, memory: AdversaryMemory, honest: Messages, exchange: Exchange, out: Tensor | None
+    ) -> list[Forged]:
+        pool, forged = Pool(honest.vectors), []
+        for group, acting in self._calls(honest.wiring):
+            part = acting.honest_part
             if self.defence:
-                part = acting.honest_part
-                inbox = self.defence.inbox(memory["defence"], part, honest, pool, starts, round)
+                inbox = self.defence.inbox(memory["defence"], part, honest, pool, exchange)
             else:
-                known = {"seed": self.imitator.task.config.seed, "round": round}
-                inbox = Inbox.of(acting.honest_part, honest, pool, starts, **known)
-            view = self._view(memory, acting, inbox, out)
+                known = {"seed": self.schedule.seed, "round": exchange.round}
+                inbox = Inbox.of(part, honest, pool, exchange.starts, **known)
             forge = type(self.attack).forge if is_built_in(self.attack) else forge_with_subclass
-            links, vectors = group.byzantine_links, forge(self.attack, view)
+            links, vectors = (
+                group.byzantine_links,
+                forge(self.attack, self._view(memory, acting, inbox, exchange, out)),
+            )
             if vectors.dim() == 3:  # one for each attacker
                 links = links.T if len(vectors) == 1 else links.reshape(-1, 1)
                 vectors = vectors.flatten(0, 1)
             forged.append(Forged(links, vectors))
             out = None if out is None else out[len(vectors) :]
-        if self.defence and (self.defence.rule.stateful or self.defence.rule.trains_root):
-            messages = Messages.of_updates(wiring, updates, forged)
-            self.defence.aggregate(memory["defence"], messages, starts, round)  # to keep up
         return forged
+
+    def _behave(
+        self, memory: AdversaryMemory, honest: Messages, exchange: Exchange
+    ) -> list[Forged]:
+        """Each Byzantine node trains on the pooled data, from the mean of its receivers' models."""
+        wiring, forged = honest.wiring, []
+        for node in np.unique(wiring.senders[wiring.from_byzantine]).tolist():
+            links = np.flatnonzero(wiring.senders == node)
+            rows = upload(wiring.roster.rows[wiring.receivers[links]], wiring.device)
+            if exchange.number:  # a further gossip step, in which nobody trains
+                message = (honest.updates if wiring.has_server else honest.updates[rows]).mean(
+                    0, keepdim=True
+                )
+            else:
+                start, stream = (
+                    exchange.starts[rows].mean(0, keepdim=True),
+                    1 + wiring.roster.byzantine.index(node),
+                )
+                message = self.imitator.train_on_pooled(
+                    NodeMemory(memory["attack"]), [(node, "honest")], exchange, start, [stream]
+                )
+            forged.append(Forged(links[None], message))
+        return forged
+
+    def _in_format(self, forged: list[Forged], wiring: Wiring, exchange: Exchange) -> list[Forged]:
+        """As steps from their receivers' starts, encoded as the honest nodes' are."""
+        if exchange.number or not any(stage.is_format for stage in self.channel.stages):
+            return forged
+        encoded = []
+        for links, vectors in forged:
+            rows = wiring.roster.rows[wiring.receivers[links]].reshape(len(vectors), -1)
+            starts = exchange.starts[upload(rows[:, 0], wiring.device)]
+            encoded.append(
+                Forged(links, starts + self.channel.conform(vectors - starts, exchange.round))
+            )
+        return encoded
 
     def _calls(self, wiring: Wiring) -> list[tuple[Group, Group]]:
         """For each call of the attack, the receivers that it is for, and those that it is shown."""
@@ -131,14 +215,19 @@ class Adversary:
         return calls
 
     def _view(
-        self, memory: AdversaryMemory, group: Group, honest: Inbox, out: Tensor | None
+        self,
+        memory: AdversaryMemory,
+        group: Group,
+        honest: Inbox,
+        exchange: Exchange,
+        out: Tensor | None,
     ) -> View:
         own_memory, calls = NodeMemory(memory["attack"]), itertools.count()
 
         def train(models: Tensor, **how: Any) -> Tensor:
             call, count = next(calls), len(group.ids)
             keys = [(group.ids[row % count], call, row // count) for row in range(len(models))]
-            return self.imitator.train_on_pooled(own_memory, keys, honest.round, models, **how)
+            return self.imitator.train_on_pooled(own_memory, keys, exchange, models, **how)
 
         return View(
             honest,
@@ -151,6 +240,7 @@ class Adversary:
             np.searchsorted(
                 group.wiring.roster.byzantine, group.wiring.senders[group.byzantine_links]
             ),
+            len(group.wiring.roster.honest),
         )
 
 
@@ -160,6 +250,7 @@ def build_adversary(
     task: Task,
     schedule: Schedule,
     faced: Schedule,
+    channel: Channel,
     copy_of_defence: Callable[[Schedule], Defence],
 ) -> Adversary:
     """Refuses an attack that cannot be made here."""
@@ -174,27 +265,44 @@ def build_adversary(
             f"attack={name} has no FL form: it needs a different message for each receiver's "
             f"own model. {why}. Run it with python -m dl.main, inconsistently."
         )
-    if not wiring.exposed:
+    if not wiring.exposed and not schedule.redraws:
         raise NotApplicable("The adversary has no honest neighbour. Set attack=none, or link it.")
     rounds, classes = range(config.adversary.start, config.rounds), len(task.data.classes)
     attack.prepare(
-        Scene(faced.full.wiring, task.model, task.data.train, classes, task.fresh_model, rounds)
+        Scene(
+            faced.full.wiring,
+            task.model,
+            task.data.train,
+            classes,
+            task.fresh_model,
+            rounds,
+            faced.redraws,
+        )
     )
 
-    imitator, omniscient = Imitator(task), config.adversary.knowledge == "omniscient"
+    imitator, omniscient = (
+        Imitator(task),
+        config.adversary.knowledge == "omniscient" or config.adversary.server,
+    )
     beliefs = None
     if not omniscient and not schedule.has_server:
-        beliefs = GossipBeliefs(imitator, wiring, copy_of_defence(schedule))
+        beliefs = GossipBeliefs(imitator, copy_of_defence(schedule))
     defence = copy_of_defence(faced) if attack.queries_rule else None
-    return Adversary(attack, schedule, faced, defence, imitator, omniscient, beliefs)
+    return Adversary(attack, schedule, faced, defence, imitator, omniscient, beliefs, channel)
 
 
 def _addressed(forged: list[Forged], faced: Wiring, real: Wiring) -> list[Forged]:
-    """A message forged for an imagined server goes down every real link."""
+    """From the links that it forged for to the real ones. A server's message goes to all."""
     if faced is real:
         return forged
-    return [
+    if faced.has_server == real.has_server:  # no Byzantine message is lost, so they are in order
+        position = np.cumsum(faced.from_byzantine) - 1
+        return [
+            Forged(np.flatnonzero(real.from_byzantine)[position[links]], it) for links, it in forged
+        ]
+    addressed = [
         Forged(np.flatnonzero(np.isin(real.senders, faced.senders[row]))[None], vector[None])
         for links, vectors in forged
         for row, vector in zip(links, vectors, strict=True)
     ]
+    return [each for each in addressed if each.links.size]

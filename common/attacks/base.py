@@ -40,6 +40,8 @@ class Scene:
     fresh_model: Callable[[], Tensor]
     rounds: range
     """Those in which it sends messages."""
+    redrawn: bool = False
+    """The graph changes, and `wiring` is only the first round's."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ class View:
     """
 
     honest: Inbox
-    """The receivers' honest inputs. Its pool holds every honest node's update, by rank."""
+    """The receivers' honest inputs."""
     byzantine_weight: Tensor
     """[r, 1] what the Byzantine inputs weigh together."""
     byzantine_count: int = 1
@@ -62,6 +64,12 @@ class View:
     """[r, d] where the messages will go. Writing them there saves a copy."""
     attackers: np.ndarray | None = None
     """[r, byzantine_count] which of the Byzantine nodes send, counting them from 0."""
+    honest_nodes: int | None = None
+
+    @property
+    def updates(self) -> Tensor:
+        """Every honest node's, by rank. That of an absent node is its model."""
+        return self.honest.pool.vectors[: self.honest_nodes]
 
     @cached_property
     def update(self) -> Tensor:

@@ -1,17 +1,22 @@
 """What an adversary can work out for itself: by training, and by replaying the gossip it sees."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from common.aggregators.defence import Defence
 from common.learning.task import Task
 from common.learning.training import Trainer
+from common.network.exchange import Exchange
 from common.network.messages import Messages
 from common.network.node_memory import NodeMemory
-from common.network.wiring import Wiring
+from common.network.schedule import Round
+from common.streams import upload
 
 
 class Imitator:
@@ -22,59 +27,83 @@ class Imitator:
         self._trainers: dict[Hashable, Trainer] = {}  # for the minibatches that they have drawn
 
     def estimate(
-        self, state: dict, ranks: Sequence[int] | None, model: Tensor, round: int
+        self, optimizer: dict, ranks: np.ndarray | None, model: Tensor, exchange: Exchange
     ) -> Tensor:
-        """Guesses at those nodes' updates, or at all, trained from one model on stand-in data."""
-        ranks = tuple(range(len(self.task.shards)) if ranks is None else ranks)
-        if ranks not in self._trainers:
-            shards = [self.task.stand_in_shards[rank] for rank in ranks]
-            self._trainers[ranks] = self.task.trainer("estimate", shards, ranks)
-        trainer = self._trainers[ranks]
-        state |= state or trainer.init()
-        return trainer.train(model.expand(len(ranks), -1), state, round)
+        """A guess at those nodes' updates, or at all, trained from one model on stand-in data."""
+        if "estimate" not in self._trainers:
+            self._trainers["estimate"] = self.task.trainer("estimate", self.task.stand_in_shards)
+        trainer = self._trainers["estimate"]
+        optimizer |= optimizer or trainer.init()
+        starts = model.expand(len(self.task.shards), -1)
+        return exchange.imitate(
+            lambda it: trainer.train(it, optimizer, exchange.round, ranks), starts
+        )
 
     def train_on_pooled(
-        self, memory: NodeMemory, keys: Sequence[Any], round: int, models: Tensor, **how: Any
+        self,
+        memory: NodeMemory,
+        keys: Sequence[Any],
+        exchange: Exchange,
+        models: Tensor,
+        streams: Sequence[int] | None = None,
+        **how: Any,
     ) -> Tensor:
-        """Every model, in both settings, gets the same batches. Each key has its own momentum."""
-        count = len(models)
-        if count not in self._trainers:
-            self._trainers[count] = self.task.trainer(
-                "poison", [self.task.pooled] * count, [0] * count
+        """Each key has its own momentum. Models with the same stream get the same batches."""
+        streams = tuple(streams or [0] * len(models))
+        if streams not in self._trainers:
+            if len(self._trainers) > 64:  # the receivers can change in every round
+                self._trainers.clear()
+            self._trainers[streams] = self.task.trainer(
+                "poison", [self.task.pooled] * len(streams), streams
             )
-        trainer = self._trainers[count]
+        trainer = self._trainers[streams]
         state = {name: memory.recall(name, keys, zeros) for name, zeros in trainer.init().items()}
-        updates = trainer.train(models, state, round, **how)
+        updates = exchange.imitate(
+            lambda it: trainer.train(it, state, exchange.round, **how), models
+        )
         for name, rows in state.items():
             memory.remember(name, keys, rows)
         return updates
 
 
+@dataclass(frozen=True)
 class GossipBeliefs:
     """Every node's start and update as a local adversary believes them to be."""
 
-    def __init__(self, imitator: Imitator, wiring: Wiring, defence: Defence) -> None:
-        self._imitator, self._defence, self._model = imitator, defence, imitator.task.model
-        self._nodes = len(wiring.roster.honest)
-        self._unseen = sorted(set(range(self._nodes)) - set(wiring.exposed))
-        self._unseen_rows = torch.tensor(self._unseen, dtype=torch.long, device=wiring.device)
-        self.seen = torch.tensor(wiring.exposed, device=wiring.device)
-        """The ranks of its neighbours."""
+    imitator: Imitator
+    defence: Defence
 
-    def observe(self, memory: dict, round: int, real_updates: Tensor) -> tuple[Tensor, Tensor]:
-        """Starts and updates, from nothing but the neighbours' updates."""
-        seen, initial = real_updates[self.seen], self._model.initial.expand(self._nodes, -1)
-        starts = memory.get("starts", initial)
-        if not self._unseen:
-            return starts, seen
-        latest, memory["latest"] = memory.get("latest", initial[:1]), seen.mean(0, keepdim=True)
-        optimizer = memory.setdefault("optimizer", {})
-        guesses = self._imitator.estimate(optimizer, self._unseen, latest, round)
-        updates = seen.new_empty(starts.shape).index_copy_(0, self.seen, seen)
-        updates.index_copy_(0, self._unseen_rows, guesses)
-        return starts.index_copy(0, self._unseen_rows, latest.expand_as(guesses)), updates
+    def observe(
+        self, memory: dict, exchange: Exchange, round: Round, real_updates: Tensor
+    ) -> tuple[Exchange, Tensor]:
+        """The exchange and its updates, from nothing but the updates that it overhears."""
+        seen = upload(round.overheard, real_updates.device)
+        heard, initial = real_updates[seen], self.imitator.task.model.initial[None]
+        initial = initial if exchange.models is None else torch.zeros_like(initial)
+        believed = dataclasses.replace(exchange, in_flight=())
+        starts = results = memory.get("results", initial.expand_as(real_updates))
+        updates = results.index_copy(0, seen, heard)
+        if exchange.number:
+            return dataclasses.replace(believed, starts=memory["starts"]), updates
 
-    def replay(self, memory: dict, round: int, starts: Tensor, messages: Messages) -> None:
+        trains = np.arange(len(updates)) if round.trains is None else round.trains
+        unseen, latest = np.setdiff1d(trains, round.overheard), memory.get("latest", initial)
+        if len(unseen):
+            guesses = self.imitator.estimate(
+                memory.setdefault("optimizer", {}), unseen, latest, believed
+            )
+            rows = upload(unseen, updates.device)
+            updates.index_copy_(0, rows, guesses[rows])
+            starts = results.index_copy(0, rows, latest.expand(len(rows), -1))
+        memory["starts"], memory["latest"] = (
+            starts,
+            heard.mean(0, keepdim=True) if len(seen) else latest,
+        )
+        return dataclasses.replace(believed, starts=starts), updates
+
+    def replay(self, memory: dict, exchange: Exchange, messages: Messages) -> None:
         """Nobody sends their model before training, so it works out the next round's."""
-        result = self._defence.aggregate(memory.setdefault("defence", {}), messages, starts, round)
-        memory["starts"] = self._model.layout.with_valid_variances(result.models, starts)
+        results, _ = self.defence.aggregate(memory.setdefault("defence", {}), messages, exchange)
+        if exchange.models is None:
+            results = self.imitator.task.model.layout.with_valid_variances(results, exchange.starts)
+        memory["results"] = results

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
@@ -12,7 +13,7 @@ from common.aggregators.inbox import Inbox
 from common.aggregators.selection import krum_scores
 from common.attacks.base import Attack, ScaledAttack, Scene, View
 from common.config import Count, Name
-from common.streams import uniform
+from common.streams import uniform, upload
 
 
 @dataclass(kw_only=True)
@@ -173,10 +174,12 @@ class Mimic(Attack):
 
     def __post_init__(self) -> None:
         self._rank: int | None = None
+        self._ranks: np.ndarray | None = None
 
     def prepare(self, scene: Scene) -> None:
+        roster = scene.wiring.roster
+        self._ranks = roster.rows
         if self.victim is not None:
-            roster = scene.wiring.roster
             self._rank = roster.ranks[roster.honest_id_of(self.victim, "attack.victim")]
 
     def forge(self, view: View) -> Tensor:
@@ -198,7 +201,12 @@ class Mimic(Attack):
         sums = torch.stack([entry["squares"] for entry in entries])
         centred = sums - sums.mean(1, keepdim=True)
         top = torch.linalg.eigh(centred.mean(2, keepdim=True) - centred).eigenvectors[:, :, -1]
-        outliers = honest.index.gather(1, top.abs().argmax(1, keepdim=True))[:, 0]
+        ranks = (
+            honest.index
+            if self._ranks is None
+            else upload(self._ranks[honest.sender_ids], top.device)
+        )
+        outliers = ranks.gather(1, top.abs().argmax(1, keepdim=True))[:, 0]
         for entry, outlier in zip(entries, outliers, strict=True):
             if entry.get("watched", 0) < self.warmup:
                 entry |= {"watched": entry.get("watched", 0) + 1, "copied": outlier}

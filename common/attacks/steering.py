@@ -69,10 +69,10 @@ class Sandtrap(Attack):
 
     def prepare(self, scene: Scene) -> None:
         wiring, roster = scene.wiring, scene.wiring.roster
-        self._rank = wiring.exposed[0]
+        self._rank = next(iter(wiring.exposed), 0)
         if self.victim is not None:
             self._rank = roster.ranks[roster.honest_id_of(self.victim, "attack.victim")]
-        if self._rank not in wiring.exposed:
+        if self._rank not in wiring.exposed and not scene.redrawn:
             raise NotApplicable(
                 f"attack.victim={self.victim} is not a neighbour of the adversary. Choose among "
                 f"{listing(roster.honest_names[rank] for rank in wiring.exposed)}, "
@@ -83,7 +83,7 @@ class Sandtrap(Attack):
         self._rest = others / others.sum().clamp_min(1)
 
     def forge(self, view: View) -> Tensor:
-        benign = (self._rest @ view.honest.pool.vectors)[None]
+        benign = (self._rest @ view.updates)[None]
         if self._node not in view.honest.ids:
             return benign
         row = view.honest.ids.index(self._node)
@@ -115,6 +115,10 @@ class Spectral(ScaledAttack):
     has_fl_form = False
 
     def prepare(self, scene: Scene) -> None:
+        if scene.redrawn:
+            raise NotApplicable(
+                "attack=spectral needs one graph, and this topology changes. Try dissensus."
+            )
         self._mode = FiedlerMode(scene.wiring)
         if not self._mode.reachable:
             raise NotApplicable(
@@ -168,7 +172,7 @@ class FiedlerMode:
 
     def pull(self, view: View) -> Tensor:
         """[1, d] how far honest gossip moves the models along v this round."""
-        return self._pull @ view.honest.pool.vectors
+        return self._pull @ view.updates
 
 
 def target_model(target: str, scene: Scene) -> Tensor:

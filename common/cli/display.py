@@ -84,8 +84,8 @@ def described(choice: Mapping[str, Any]) -> str:
 
 
 def defence_of(settings: Mapping[str, Any]) -> str:
-    rule = settings.get("aggregator") or settings["strategy"]
-    return " > ".join(map(described, [*settings.get("pre", ()), rule]))
+    rules = [settings[key] for key in ("aggregator", "strategy") if key in settings]
+    return " > ".join(map(described, [*settings.get("pre", ()), *rules]))
 
 
 def header(plan: Plan, simulation: Simulation) -> None:
@@ -104,6 +104,8 @@ def header(plan: Plan, simulation: Simulation) -> None:
         "Aggregator": defence_of(settings) + oracle,
         "Byzantine": _adversary_of(plan, simulation),
     }
+    if conditions := _conditions_of(plan):
+        lines["Network"] = "; ".join(conditions)
     for name, line in lines.items():
         say(f"{name:<11} {line}")
     notes([plan])
@@ -111,11 +113,20 @@ def header(plan: Plan, simulation: Simulation) -> None:
         say(f"{'Note':<11} The model takes no integers, so the inputs were standardised.")
 
 
+def _conditions_of(plan: Plan) -> list[str]:
+    """Those that are not the default."""
+    conditions = [f"{k} {v}" for k, v in plan.network.model_dump(exclude_defaults=True).items()]
+    if plan.channel:
+        conditions.append("channel " + " > ".join(described(it.settings()) for it in plan.channel))
+    return conditions + ([] if plan.config.algorithm == "plain" else ["gradient tracking"])
+
+
 def _adversary_of(plan: Plan, simulation: Simulation) -> str:
     threat = plan.config.adversary
     who = f"node {listing(plan.roster.byzantine_names)}"
     if not simulation.adversary:
         return f"{who}, absent: this is the control" if plan.roster.byzantine else "none"
+    who = "the server" if threat.server else who
     attack = (
         plan.settings["attack"] | {"epsilon": plan.epsilon} | simulation.adversary.attack.facts()
     )
@@ -124,7 +135,7 @@ def _adversary_of(plan: Plan, simulation: Simulation) -> str:
     if plan.settings["adversary"].get("consistent"):
         facts.append("one message for all")
     if threat.start:
-        facts.append(f"joins in round {threat.start}")
+        facts.append(f"{'honest' if threat.server else threat.before} until round {threat.start}")
     return "; ".join(facts)
 
 
@@ -160,6 +171,10 @@ def closing(result: Result) -> None:
     )
     if result.status == "diverged":
         say(summary["reason"])
+    if short := summary["rounds_short"]:
+        say(f"In {short} rounds a receiver had too few inputs for its rule, and took none of them.")
+    if outnumbered := summary["rounds_over_f"]:
+        say(f"In {outnumbered} rounds a receiver had more Byzantine inputs than f.")
     if lowered := summary.get("f_lowered"):
         say(
             f"Short of inputs without the Byzantine nodes, so f was lowered at: {listing(lowered)}."

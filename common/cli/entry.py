@@ -25,12 +25,13 @@ from common.data.partition import PARTITIONS
 from common.errors import InputError, WorkFailed, exit_as_failure
 from common.inputs import pinned
 from common.learning.models import MODELS
+from common.network.channels import CHANNELS
 from common.run import loop
 from common.run.plan import Plan
 from common.run.sweep import DryRun, raise_on_failures
 from common.store.results import Result
 
-_SHARED_CATALOGS = (DATASETS, PARTITIONS, MODELS, AGGREGATORS, PRE_AGGREGATORS, ATTACKS)
+_SHARED_CATALOGS = (DATASETS, PARTITIONS, MODELS, AGGREGATORS, PRE_AGGREGATORS, ATTACKS, CHANNELS)
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 

@@ -1,6 +1,7 @@
 """From a gradient to the next weights. The state is explicit, with one row a node."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -41,8 +42,47 @@ class SGD:
         torch.add(weights, velocity, alpha=-rate, out=out)
 
 
-def optimizer_of(train: Train) -> Optimizer:
-    return SGD(train.momentum, train.weight_decay)
+@dataclass(frozen=True)
+class Adam:
+    """As torch.optim.Adam, or if `decoupled` as AdamW."""
+
+    momentum: float
+    weight_decay: float
+    decoupled: bool
+    sizes: Sequence[int]
+    """Of the trained tensors. Each counts its own steps, as one may go without a gradient."""
+    second_momentum: float = 0.999
+    eps: float = 1e-8
+
+    def init(self, weights: Tensor) -> OptimizerState:
+        steps = weights.new_zeros(*weights.shape[:-1], len(self.sizes))
+        first, second = weights.new_zeros(2, *weights.shape)
+        return {"momentum": first, "squares": second, "steps": steps}
+
+    def step(
+        self, weights: Tensor, gradient: Tensor, state: OptimizerState, rate: float, out: Tensor
+    ) -> None:
+        if self.decoupled:
+            weights = weights * (1 - rate * self.weight_decay)
+        elif self.weight_decay:
+            gradient = gradient.add(weights, alpha=self.weight_decay)
+        first = state["momentum"].lerp_(gradient, 1 - self.momentum)
+        second = state["squares"].lerp_(gradient.square(), 1 - self.second_momentum)
+        steps = state["steps"].add_(1).double()
+        first_bias = (1 - self.momentum**steps).float().split(1, -1)
+        second_bias = (1 - self.second_momentum**steps).sqrt().float().split(1, -1)
+        scale = second.sqrt()
+        for part, bias, root in zip(
+            scale.split(list(self.sizes), -1), first_bias, second_bias, strict=True
+        ):
+            part.div_(root).add_(self.eps).mul_(bias)
+        torch.addcdiv(weights, first, scale, value=-rate, out=out)
+
+
+def optimizer_of(train: Train, sizes: Sequence[int]) -> Optimizer:
+    if train.optimizer == "sgd":
+        return SGD(train.momentum, train.weight_decay)
+    return Adam(train.momentum, train.weight_decay, train.optimizer == "adamw", sizes)
 
 
 def learning_rate(train: Train, round: int, rounds: int) -> float:

@@ -1,5 +1,6 @@
 """The learning problem of a run: data, shards and model. It is the same in FL and DL."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +14,12 @@ from common.catalog import Chosen
 from common.compute.memory import require_memory
 from common.config import Config
 from common.data import Dataset
-from common.errors import InputError
+from common.errors import InputError, NotApplicable
 from common.learning.flat import SURVEYED_EXAMPLES, FlatModel, survey
+from common.learning.minibatches import Minibatches, steps_in_epochs
 from common.learning.models import build_module
 from common.learning.objectives import Classification
-from common.learning.training import Minibatches, Trainer
+from common.learning.training import Trainer
 from common.streams import seed_for, stratified, stream
 
 ROOT_SET_SIZE = 100
@@ -46,6 +48,14 @@ class Task:
                 )
         return models
 
+    @cached_property
+    def steps_per_round(self) -> int:
+        """Under local_epochs, an average node's."""
+        train = self.config.train
+        if train.local_epochs is None:
+            return train.local_steps
+        return round(statistics.fmean(steps_in_epochs(train, len(shard)) for shard in self.shards))
+
     def fresh_model(self) -> Tensor:
         """Another draw of the initial model."""
         seed = seed_for(self.config.seed, "target")
@@ -57,11 +67,15 @@ class Task:
         self, purpose: str, shards: Sequence[np.ndarray], nodes: Sequence[int] | None = None
     ) -> Trainer:
         batches = Minibatches(self.data.train, shards, self.config, purpose, nodes)
-        return Trainer(self.model, batches, self.config)
+        return Trainer(self.model, batches, self.config, self.steps_per_round)
 
     def honest_trainer(self, ranks: Sequence[int] | None = None) -> Trainer:
         shards = self.shards if ranks is None else [self.shards[rank] for rank in ranks]
-        return self.trainer("minibatch", shards, ranks)
+        batches = Minibatches(self.data.train, shards, self.config, "minibatch", ranks)
+        in_epochs = self.config.train.local_epochs is not None
+        return Trainer(
+            self.model, batches, self.config, None if in_epochs else self.steps_per_round
+        )
 
     @cached_property
     def pooled(self) -> np.ndarray:
@@ -102,14 +116,23 @@ def build_task(
     size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     at_once = min(nodes, torch.get_num_threads()) if device.type == "cpu" else nodes
     activations = seen.activations * batch_size // SURVEYED_EXAMPLES
+    # A second moment, a residual, and the updates in flight; and all of it again for a tracker.
+    copies = _COPIES_PER_NODE + (config.train.optimizer != "sgd") + 3 * bool(config.channel)
+    copies = (copies + 3 * config.network.delay) * (1 if config.algorithm == "plain" else 2)
     require_memory(
-        4 * (_COPIES_PER_NODE * nodes * size + 2 * at_once * activations)
-        + 512 * nodes * batch_size,
+        4 * (copies * nodes * size + 2 * at_once * activations) + 512 * nodes * batch_size,
         device,
         f"A run of {nodes:,} honest nodes with {size:,} parameters and batches of {batch_size:,}",
         "Use fewer nodes, a smaller model or a smaller train.batch_size.",
     )
     flat = FlatModel(module, seen, on_device, objective, batch_size, config.precision == "bf16")
+    uneven = config.network.participation < 1 or config.train.local_epochs
+    counted = [name for name, counter in flat.layout.counters.items() if counter.matters]
+    if uneven and counted:
+        raise NotApplicable(
+            f"The model counts its steps in '{counted[0]}', but under network.participation or "
+            "train.local_epochs nodes take different numbers. Keep it in a floating-point buffer."
+        )
     return Task(config, on_device, flat, shards, model)
 
 
@@ -124,12 +147,16 @@ class OwnData:
         purpose = "guessed own data" if guessed else "own data"
         shards = task.stand_in_shards if guessed else task.shards
         self.trainer = task.trainer(purpose, shards if ranks else [task.root_set(purpose)])
-        self._ranks, self._steps = ranks or {}, task.config.train.local_steps
+        self._ranks, self._steps = ranks or {}, task.steps_per_round
 
-    def losses(self, round: int, ids: Sequence[int], models: Tensor) -> Tensor:
-        """[r, k] of [r, k, d] models, on one minibatch a receiver and round."""
+    def losses(
+        self, round: int, ids: Sequence[int], models: Tensor, origins: Tensor | None = None
+    ) -> Tensor:
+        """[r, k] of [r, k, d] models, or of steps from `origins`, on one minibatch a receiver."""
         batches, model = self.trainer.batches, self.trainer.model
-        indices = batches.indices(round * self._steps)[[self._ranks.get(node, 0) for node in ids]]
+        rows = [self._ranks.get(node, 0) for node in ids]
+        models = models if origins is None else models + origins[rows, None]
+        indices = batches.indices(round * self._steps)[rows]
         inputs, labels = batches.examples(indices.repeat_interleave(models.shape[1], dim=0))
         predictions = model.predict(models.flatten(0, 1), inputs, (round + 1) * self._steps)
         losses = torch.vmap(model.objective.loss)(predictions, labels) / labels.shape[1]

@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,65 +12,39 @@ from torch import Tensor
 
 from common.compute.hardware import on_all_cores
 from common.config import Config
-from common.data import Split
 from common.learning.flat import FlatModel
+from common.learning.minibatches import Minibatches
 from common.learning.objectives import Loss
 from common.learning.optimizers import OptimizerState, learning_rate, optimizer_of
 from common.learning.passes import Batch, Gradients
-from common.streams import seeded_globals, stream, upload
+from common.streams import seeded_globals, upload
 
-_STEPS_PER_DRAW = 64  # a stream is slow to open, so each serves this many minibatches
 _CACHED_FLOATS = 2**21  # a batched pass on the CPU takes as many nodes as fit in this
-
-
-class Minibatches:
-    """Each node's examples for any step, drawn with replacement from its own stream."""
-
-    def __init__(
-        self,
-        data: Split,
-        shards: Sequence[np.ndarray],
-        config: Config,
-        purpose: str,
-        nodes: Sequence[int] | None = None,
-    ) -> None:
-        self.data, self.purpose, self.seed = data, purpose, config.seed
-        self.nodes = range(len(shards)) if nodes is None else nodes
-        self._shards, self._size = shards, config.train.batch_size
-        self._drawn: dict[int, Tensor] = {}
-
-    def indices(self, step: int) -> Tensor:
-        """[nodes, batch size]"""
-        block, offset = divmod(step, _STEPS_PER_DRAW)
-        if block not in self._drawn:
-            shape = (_STEPS_PER_DRAW, self._size)
-            drawn = [
-                shard[stream(self.seed, self.purpose, node, block).integers(len(shard), size=shape)]
-                for node, shard in zip(self.nodes, self._shards, strict=True)
-            ]
-            self._drawn = {block: upload(np.stack(drawn, axis=1), self.data.inputs.device)}
-        return self._drawn[block][offset]
-
-    def examples(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = self.data.inputs.index_select(0, indices.flatten()).unflatten(0, indices.shape)
-        return inputs, self.data.labels.take(indices)
-
-    def dropout_streams(self, rows: int | slice, step: int) -> list[np.random.Generator]:
-        nodes = self.nodes[rows] if isinstance(rows, slice) else [self.nodes[rows]]
-        return [stream(self.seed, f"{self.purpose} dropout", node, step) for node in nodes]
-
 
 Poison = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From a copy of a batch's inputs and labels to those to train on."""
 
 
+class _Pass(NamedTuple):
+    """Nodes that share each forward and backward pass."""
+
+    rows: list[int]
+    selector: Any
+    """One row or a slice, which give views of a table, or else a tensor of rows."""
+
+
 class Trainer:
     """The local update of several nodes at once: `init` gives their state, and `train` a round."""
 
-    def __init__(self, model: FlatModel, batches: Minibatches, config: Config) -> None:
-        self.model, self.batches, self.optimizer = model, batches, optimizer_of(config.train)
-        self._config = config
-        self._passes = self._plan_passes(len(batches.nodes))
+    def __init__(
+        self, model: FlatModel, batches: Minibatches, config: Config, steps: int | None
+    ) -> None:
+        """Without a number of steps, each node makes its own passes over its shard."""
+        self.model, self.batches, self._config, self._steps = model, batches, config, steps
+        self.optimizer = optimizer_of(
+            config.train, model.layout.sizes[: model.layout.trained_tensors]
+        )
+        self._all_passes = self._passes(range(len(batches.nodes)))
 
     def init(self) -> OptimizerState:
         weights = self.model.initial[: self.model.trained_size]
@@ -82,47 +58,99 @@ class Trainer:
         starts: Tensor,
         state: OptimizerState,
         round: int,
+        active: np.ndarray | None = None,
         out: Tensor | None = None,
+        *,
         poison: Poison | None = None,
         loss: Loss | None = None,
         steps: int | None = None,
     ) -> Tensor:
-        """Each node's model after one round of local steps. Writes the next state over the last."""
-        updates = starts.new_empty(starts.shape) if out is None else out
-        count = steps or self._config.train.local_steps
-        indices = {s: self.batches.indices(s) for s in range(round * count, (round + 1) * count)}
-        poisoned = {}
-        if poison:  # before the threads start, as it may draw from a global generator
-            poisoned = {
-                s: _poisoned(poison, *self.batches.examples(it)) for s, it in indices.items()
-            }
-        rate, loss = self.learning_rate(round), self.model.loss_of_outputs(loss)
+        """Each node's model after one round of local steps. Writes the next state over the last.
 
-        def train_nodes(nodes: int | slice) -> None:
-            # `.data` gives each view its own version counter: autograd would otherwise take
-            # another thread's write to another row for a write to this one.
-            source, target = starts[nodes].data, updates[nodes].data
-            own_state = {name: table[nodes] for name, table in state.items()}
-            for step, chosen in indices.items():
-                if poison:
-                    inputs, labels = (part[nodes] for part in poisoned[step])
-                else:
-                    inputs, labels = self.batches.examples(chosen[nodes])
-                dropout = functools.partial(self.batches.dropout_streams, nodes, step)
-                gradients = self.model.gradients(source, Batch(inputs, labels, step, dropout, loss))
-                self._descend(gradients, own_state, rate, target)
-                source = target
+        Rows that are not `active` stay as they are.
+        """
+        updates = starts.new_empty(starts.shape) if out is None else out
+        passes = self._all_passes if active is None else self._passes(active.tolist())
+        if active is not None:
+            updates.copy_(starts)
+        # Before the threads start: the batches are cached, and a poison may draw random numbers.
+        jobs = [
+            (each, self._examples(each, round, steps or self._steps, poison)) for each in passes
+        ]
+        loss = self.model.loss_of_outputs(loss)
+
+        def work(job: tuple[_Pass, list]) -> None:
+            self._train_pass(*job, starts, state, updates, round, loss)
 
         if self.model.fast is None:
-            for row, node in enumerate(self.batches.nodes):
+            for job in jobs:
+                node = self.batches.nodes[job[0].rows[0]]
                 with seeded_globals(self.batches.seed, self.batches.purpose, node, round):
-                    train_nodes(row)
+                    work(job)
         elif starts.is_cpu:
-            on_all_cores(train_nodes, self._passes)
+            on_all_cores(work, jobs)
         else:
-            for nodes in self._passes:
-                train_nodes(nodes)
+            for job in jobs:
+                work(job)
         return updates
+
+    def track(
+        self,
+        starts: Tensor,
+        trackers: Tensor,
+        state: OptimizerState,
+        round: int,
+        active: np.ndarray | None = None,
+        out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The updates under gradient tracking, and the trackers to send with them.
+
+        A tracker y estimates the mean gradient of all nodes, and is held as the step -lr y. Each
+        gradient g becomes g + y - c, where c is the node's mean gradient of its last round. The
+        node then sends y - c + this round's mean gradient.
+        """
+        size, rate, last = self.model.trained_size, self._config.train.lr, state["last_gradient"]
+        before = last.clone()
+        correction = torch.add(last.neg(), trackers[:, :size], alpha=-1 / rate)
+        updates = self.train(starts, state | {"correction": correction}, round, active, out)
+        sent = trackers.clone(memory_format=torch.contiguous_format)
+        sent[:, :size].add_(last - before, alpha=-rate)
+        return updates, sent
+
+    def _train_pass(
+        self,
+        nodes: _Pass,
+        examples: list[Callable[[], tuple[Tensor, Tensor]]],
+        starts: Tensor,
+        state: OptimizerState,
+        updates: Tensor,
+        round: int,
+        loss: Loss,
+    ) -> None:
+        # `.data` gives each view its own version counter: autograd would otherwise take another
+        # thread's write to another row for a write to this one.
+        start, target = starts[nodes.selector].data, updates[nodes.selector].data
+        tables = {name: table[nodes.selector] for name, table in state.items()}
+        own = dict(tables)
+        correction, mean_gradient = own.pop("correction", None), own.pop("last_gradient", None)
+        rate, proximal, source = self.learning_rate(round), self._config.train.proximal, start
+        for number, fetch in enumerate(examples):
+            step = round * len(examples) + number
+            dropout = functools.partial(self.batches.dropout_streams, nodes.rows, step)
+            gradients = self.model.gradients(source, Batch(*fetch(), step, dropout, loss))
+            if correction is not None and mean_gradient is not None:
+                mean_gradient.lerp_(gradients.values, 1 / (number + 1))
+                gradients.values.add_(correction)
+            if proximal:
+                gradients.values.add_(
+                    gradients.weights - start[..., : self.model.trained_size], alpha=proximal
+                )
+            self._descend(gradients, own, rate, target)
+            source = target
+        if isinstance(nodes.selector, Tensor):  # which gave copies
+            updates[nodes.selector] = target
+            for name, rows in tables.items():
+                state[name][nodes.selector] = rows
 
     def _descend(
         self, gradients: Gradients, state: OptimizerState, rate: float, out: Tensor
@@ -131,30 +159,67 @@ class Trainer:
         if gradients.buffers:
             torch._foreach_copy_(layout.unpack(out)[layout.trained_tensors :], gradients.buffers)
             out = out[..., : layout.trained_size]
+
+        def part(table: Tensor, position: int) -> Tensor:
+            """A table has an entry for each number, or for each tensor."""
+            return (layout.unpack(table) if table.shape == out.shape else table.unbind(-1))[
+                position
+            ]
+
         # torch.optim leaves a parameter without a gradient wholly alone.
         pairs = [(out, gradients.weights), *((table, table) for table in state.values())]
         kept = [
-            (layout.unpack(target)[position], layout.unpack(source)[position].clone())
-            for target, source in pairs
-            for position in gradients.unused
+            (part(new, it), part(old, it).clone()) for new, old in pairs for it in gradients.unused
         ]
         self.optimizer.step(gradients.weights, gradients.values, state, rate, out)
         for target, values in kept:
             target.copy_(values)
 
-    def _plan_passes(self, nodes: int) -> Sequence[int | slice]:
-        """The nodes of each forward and backward pass."""
+    def _examples(
+        self, nodes: _Pass, round: int, steps: int | None, poison: Poison | None
+    ) -> list[Callable[[], tuple[Tensor, Tensor]]]:
+        """For each step, a function that gives its inputs and labels."""
+        batches = self.batches
+        if steps is not None:
+            numbers = range(round * steps, (round + 1) * steps)
+            indices: Iterable[Tensor] = [batches.indices(step)[nodes.selector] for step in numbers]
+        elif isinstance(nodes.selector, int):
+            indices = batches.epochs(nodes.selector, round)
+        else:
+            indices = torch.stack([batches.epochs(row, round) for row in nodes.rows], 1)
+        if poison is None:
+            return [functools.partial(batches.examples, each) for each in indices]
+        poisoned = [_poisoned(poison, *batches.examples(each)) for each in indices]
+        return [functools.partial(poisoned.__getitem__, step) for step in range(len(poisoned))]
+
+    def _passes(self, rows: Sequence[int]) -> list[_Pass]:
         model = self.model
-        if not model.batches or nodes == 1:
-            return range(nodes)
-        passes = 1
-        if model.device.type == "cpu":
-            passes = math.ceil(nodes * (model.activations + 4 * model.size) / _CACHED_FLOATS)
-        width = math.ceil(nodes / passes)
-        return [slice(first, first + width) for first in range(0, nodes, width)]
+        if not model.batches or len(self.batches.nodes) == 1:
+            return [_Pass([row], row) for row in rows]
+        by_steps = defaultdict(list)
+        for row in rows:
+            by_steps[self._steps or self.batches.steps_in_epochs(row)].append(row)
+        passes = []
+        for alike in by_steps.values():
+            floats = len(alike) * (model.activations + 4 * model.size)
+            count = math.ceil(floats / _CACHED_FLOATS) if model.device.type == "cpu" else 1
+            width = math.ceil(len(alike) / count)
+            for some in (alike[first : first + width] for first in range(0, len(alike), width)):
+                in_a_row = some[-1] - some[0] == len(some) - 1
+                passes.append(
+                    _Pass(
+                        some,
+                        slice(some[0], some[-1] + 1)
+                        if in_a_row
+                        else upload(np.array(some), model.device),
+                    )
+                )
+        return passes
 
 
 def _poisoned(poison: Poison, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """It is shown one node's batch at a time, however many share the pass."""
+    if labels.dim() == 1:
+        return poison(inputs, labels)
     poisoned_inputs, poisoned_labels = zip(*map(poison, inputs, labels), strict=True)
     return torch.stack(poisoned_inputs), torch.stack(poisoned_labels)

@@ -37,7 +37,7 @@ class Link(NamedTuple):
 class GraphFile:
     names: tuple[str, ...]
     weights: dict[tuple[str, str], float]
-    """Both directions of every link, and a node's weight on itself where the file gives one."""
+    """By receiver and sender. A node's weight on itself is there if the file gives one."""
     notes: tuple[str, ...] = ()
 
     @cached_property
@@ -54,7 +54,7 @@ class GraphFile:
         fractions = all(sum(row) < 1 - 1e-6 for row in links.values())
         own = {}
         for name, row in links.items():
-            default = 1 - sum(row) if fractions else sum(row) / max(len(row), 1)
+            default = 1 - sum(row) if fractions else (sum(row) / len(row) if row else 1.0)
             own[name] = self.weights.get((name, name), default)
         return own
 
@@ -63,29 +63,19 @@ class GraphFile:
         return digest_of([repr((self.names, sorted(self.weights.items())))])
 
 
-def read_graph(path: str) -> GraphFile:
+def read_graph(path: str, directed: bool = False) -> GraphFile:
     file = delimited.existing_file(path, "topology.path")
     text = delimited.read_text(file)
     try:
         if text.lstrip().startswith("<"):
             return _graph_of(*_graphml_links(file))
-        return _graph_of(*_text_links(text))
+        return _graph_of(*_text_links(text, directed), directed)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def require_two_way(graph: object, who: str) -> None:
-    if not isinstance(graph, nx.DiGraph):
-        return
-    for source, target in graph.edges():
-        if not graph.has_edge(target, source):
-            raise InputError(
-                f"{who} is a directed graph: it links {source} to {target}, but not back. Links "
-                "go both ways here, so make it undirected."
-            )
-
-
-def _graph_of(nodes: list[str], links: list[Link], notes: list[str]) -> GraphFile:
+def _graph_of(nodes: list[str], links: list[Link], notes: list[str], directed: bool) -> GraphFile:
+    """A link's source hears its target."""
     usual = delimited.spellings(nodes + [name for link in links for name in link[:2]])
     values = _weight_values(links)
     given: dict[tuple[str, str], float] = {}
@@ -99,12 +89,13 @@ def _graph_of(nodes: list[str], links: list[Link], notes: list[str]) -> GraphFil
             raise InputError(
                 f"{where} lists {source} - {target} again with another weight. Keep one."
             )
-    weights = {(target, source): weight for (source, target), weight in given.items()} | given
+    mirrored = {(target, source): weight for (source, target), weight in given.items()}
+    weights = given if directed else mirrored | given
     for (source, target), weight in weights.items():
-        if weight and not weights[target, source]:
+        if not directed and weight and not weights[target, source]:
             raise InputError(
-                f"{source} hears {target}, but not the other way round. Links go both ways: "
-                "make the two entries both zero or both positive."
+                f"{source} hears {target}, but not the other way round. If that is meant, "
+                "set topology.directed=true."
             )
     weights = {pair: weight for pair, weight in weights.items() if weight}
     if set(weights.values()) == {1.0}:  # plain links: a node always hears itself anyway
@@ -137,7 +128,7 @@ def _weight_values(links: list[Link]) -> dict[str, float]:
     return dict(zip(cells, values, strict=True))
 
 
-def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str]]:
+def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str], bool]:
     try:
         graph = nx.read_graphml(file)
     except (ParseError, nx.NetworkXError, KeyError, ValueError) as error:
@@ -148,16 +139,22 @@ def _graphml_links(file: Path) -> tuple[list[str], list[Link], list[str]]:
     }
     if len(set(names.values())) < len(names):
         raise InputError("two nodes have the same name or label. Give each its own.")
-    require_two_way(nx.relabel_nodes(graph, names), "it")
     links = []
     for source, target, data in graph.edges(data=True):
         where = f"the edge {names[source]} - {names[target]}"
         weight = data.get("weight", graph.graph["edge_default"].get("weight", 1))
         links.append(Link(names[source], names[target], str(weight).strip(), where))
-    return list(names.values()), links, []
+    directed = graph.is_directed()
+    notes = ["The graph is directed: a link's target hears its source."] if directed else []
+    return list(names.values()), _as_heard(links, directed), notes, directed
 
 
-def _text_links(text: str) -> tuple[list[str], list[Link], list[str]]:
+def _as_heard(edges: list[Link], directed: bool) -> list[Link]:
+    """A directed edge points to the node that hears."""
+    return [Link(it.target, it.source, it.weight, it.where) for it in edges] if directed else edges
+
+
+def _text_links(text: str, directed: bool) -> tuple[list[str], list[Link], list[str]]:
     text = "\n".join(
         "" if line.lstrip().startswith("#") else line.split(" #")[0] for line in text.splitlines()
     )
@@ -169,12 +166,13 @@ def _text_links(text: str) -> tuple[list[str], list[Link], list[str]]:
         header = [folded(cell) for cell in cells]
         for source, target in _HEADERS:
             if source in header and target in header:
-                return [], _edges_under(header, (source, target), rows[position + 1 :]), []
+                edges = _edges_under(header, (source, target), rows[position + 1 :])
+                return [], _as_heard(edges, directed), []
 
     rows, notes = _without_title(rows)
     if matrix := _matrix(rows):
         return matrix[0], _matrix_links(*matrix), notes
-    return [], [_edge(line, cells) for line, cells in rows], notes
+    return [], _as_heard([_edge(line, cells) for line, cells in rows], directed), notes
 
 
 def _matrix_links(names: list[str], rows: list[Row]) -> list[Link]:

@@ -1,5 +1,6 @@
 """What the links of a wiring carry in one exchange."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from common.network.wiring import Wiring
+from common.streams import upload
 
 
 class Forged(NamedTuple):
@@ -31,13 +33,8 @@ class Messages:
         return cls(wiring, table, wiring.roster.rows[wiring.senders], honest)
 
     @classmethod
-    def of_updates(cls, wiring: Wiring, updates: Tensor, forged: list[Forged]) -> Self:
-        if not forged:
-            return cls(wiring, updates, wiring.roster.rows[wiring.senders], len(updates))
-        messages = cls.blank(wiring, updates)
-        messages.updates.copy_(updates)
-        messages.add(forged)
-        return messages
+    def of_updates(cls, wiring: Wiring, updates: Tensor) -> Self:
+        return cls(wiring, updates, wiring.roster.rows[wiring.senders], len(updates))
 
     @classmethod
     def of_replies(cls, wiring: Wiring, replies: Tensor) -> Self:
@@ -57,10 +54,24 @@ class Messages:
         """Where the next forged vectors will go. Writing them there saves a copy."""
         return self._table[self._used :]
 
+    def add_late(self, in_flight: Sequence[Tensor]) -> None:
+        """For the links whose message was sent in an earlier round."""
+        for age, updates in enumerate(in_flight if self.wiring.ages is not None else (), 1):
+            links = np.flatnonzero(self.wiring.ages == age)
+            ranks, positions = np.unique(self.rows[links], return_inverse=True)
+            self.rows[links] = self._append(updates[upload(ranks, updates.device)]) + positions
+
     def add(self, forged: list[Forged]) -> None:
         for links, vectors in forged:
-            if len(vectors) > len(self.spare):
-                self._table = torch.cat([self.vectors, torch.empty_like(vectors)])
+            self.rows[links] = self._append(vectors) + np.arange(len(vectors))[:, None]
+
+    def _append(self, vectors: Tensor) -> int:
+        """Returns their first row."""
+        first = self._used
+        if len(vectors) > len(self.spare):
+            room = vectors.new_empty(len(self.wiring.exposed), vectors.shape[1])
+            self._table = torch.cat([self.vectors, vectors, room])
+        elif len(vectors):
             self.spare[: len(vectors)] = vectors
-            self.rows[links] = self._used + np.arange(len(vectors))[:, None]
-            self._used += len(vectors)
+        self._used += len(vectors)
+        return first

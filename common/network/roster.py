@@ -1,6 +1,6 @@
 """Who takes part, by name, and which of them are Byzantine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,21 +24,31 @@ class Roster:
     byzantine: tuple[int, ...]
 
     @classmethod
-    def of(cls, names: Sequence[str], threat: Threat) -> "Roster":
+    def of(
+        cls, names: Sequence[str], threat: Threat, seats: Callable[[], Sequence[int]]
+    ) -> "Roster":
+        """`seats` gives all ids, in the order in which the adversary takes them."""
         if len(names) > MAX_NODES:
             raise InputError(f"There are {len(names):,} nodes. The limit is {MAX_NODES:,}.")
         if len(set(names)) < len(names):
             raise InputError("A name appears twice in nodes. Give each node its own.")
         everyone = cls(tuple(names), ())
+        count = threat.count
+        if threat.fraction is not None:
+            if count is not None:
+                raise InputError("adversary.fraction takes the place of adversary.count. Set one.")
+            count = int(threat.fraction * len(names) + 0.5)
+            if threat.fraction and not count:
+                raise InputError(f"adversary.fraction={threat.fraction} is less than one node.")
         if threat.nodes is None:
-            count = 1 if threat.count is None else threat.count
-            byzantine: Sequence[int] = range(len(names) - count, len(names))
+            count = 1 if count is None else count
+            byzantine = sorted(seats()[:count]) if count < len(names) else list(range(count))
         else:
             byzantine = sorted({everyone.id_of(name, "adversary.nodes") for name in threat.nodes})
-            if threat.count not in (None, len(byzantine)):
+            if count not in (None, len(byzantine)):
                 raise InputError(
-                    f"adversary.count={threat.count}, but adversary.nodes names "
-                    f"{listing(threat.nodes)}. Leave adversary.count out."
+                    f"{count} nodes are to be Byzantine, but adversary.nodes names "
+                    f"{listing(threat.nodes)}. Leave adversary.count and .fraction out."
                 )
         if len(byzantine) >= len(names):
             raise InputError(

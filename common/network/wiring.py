@@ -26,6 +26,16 @@ class Links:
     senders: np.ndarray
     strengths: np.ndarray | None
     """A receiver's weights are in proportion to these. None stands for Metropolis weights."""
+    ages: np.ndarray | None = None
+    """How many rounds ago each message was sent, if any is late."""
+
+    @classmethod
+    def between(cls, nodes: int, receivers: np.ndarray, senders: np.ndarray) -> Self:
+        """From pairs in any order. Every node also hears itself."""
+        own = np.arange(nodes)
+        keys = np.sort(np.concatenate([receivers << 32 | senders, own << 32 | own]))
+        keys = keys[np.append(True, keys[1:] != keys[:-1])]
+        return cls(keys >> 32, keys & 2**32 - 1, None)
 
     @classmethod
     def around_server(cls, roster: Roster, sizes: np.ndarray) -> Self:
@@ -38,15 +48,25 @@ class Links:
         )
 
     def select(self, kept: np.ndarray) -> "Links":
-        strengths = None if self.strengths is None else self.strengths[kept]
-        return Links(self.receivers[kept], self.senders[kept], strengths)
+        return Links(*(None if column is None else column[kept] for column in vars(self).values()))  # type: ignore[arg-type]
+
+    def with_late(self, late: "Links", age: int) -> "Links":
+        """Of two messages from one sender, a receiver keeps the newer."""
+        ages = np.zeros_like(self.senders) if self.ages is None else self.ages
+        both = Links(
+            np.concatenate([self.receivers, late.receivers]),
+            np.concatenate([self.senders, late.senders]),
+            None if late.strengths is None else np.append(self.strengths, late.strengths),  # type: ignore[arg-type]
+            np.concatenate([ages, np.full_like(late.senders, age)]),
+        )
+        return both.select(np.unique(both.receivers << 32 | both.senders, return_index=True)[1])
 
     def weights(self) -> np.ndarray:
         """Each receiver's sum to 1."""
         receivers, senders = self.receivers, self.senders
         if self.strengths is not None:
             return self.strengths / np.bincount(receivers, self.strengths)[receivers]
-        inputs, is_own = np.bincount(receivers), receivers == senders
+        inputs, is_own = np.bincount(receivers, minlength=senders.max() + 1), receivers == senders
         weights = ~is_own / np.maximum(inputs[receivers], inputs[senders])
         return weights + is_own * (1 - np.bincount(receivers, weights)[receivers])
 
@@ -60,18 +80,26 @@ class Wiring:
     senders: np.ndarray
     weights: np.ndarray
     device: torch.device
+    has_server: bool = False
+    ages: np.ndarray | None = None
+    absent: np.ndarray | None = None
+    """Without the adversary: by id, the Byzantine inputs that a node would have with it."""
 
     @classmethod
-    def of(cls, links: Links, roster: Roster, device: torch.device) -> Self:
-        to_server = links.receivers == roster.server
-        kept = to_server if to_server.any() else roster.rows[links.receivers] != BYZANTINE
+    def of(
+        cls,
+        links: Links,
+        roster: Roster,
+        device: torch.device,
+        has_server: bool = False,
+        absent: np.ndarray | None = None,
+    ) -> Self:
+        receivers = links.receivers
+        kept = receivers == roster.server if has_server else roster.rows[receivers] != BYZANTINE
+        ages, weights = None if links.ages is None else links.ages[kept], links.weights()[kept]
         return cls(
-            roster, links.receivers[kept], links.senders[kept], links.weights()[kept], device
+            roster, receivers[kept], links.senders[kept], weights, device, has_server, ages, absent
         )
-
-    @cached_property
-    def has_server(self) -> bool:
-        return self.roster.server in self.receivers[-1:]
 
     @cached_property
     def from_byzantine(self) -> np.ndarray:
@@ -91,12 +119,16 @@ class Wiring:
 
     @cached_property
     def groups(self) -> list["Group"]:
-        _, firsts, inputs = np.unique(self.receivers, return_index=True, return_counts=True)
-        kinds = inputs * (self.roster.server + 1) + np.add.reduceat(
-            self.from_byzantine, firsts, dtype=int
+        counts = np.bincount(self.receivers)
+        ids = counts.nonzero()[0]
+        inputs = counts[ids]
+        firsts = inputs.cumsum() - inputs
+        marked = (
+            np.bincount(self.receivers, self.from_byzantine) if self.absent is None else self.absent
         )
+        kinds = inputs << 32 | marked[ids].astype(int)
         return [
-            Group(self, firsts[kinds == kind, None] + np.arange(inputs[kinds == kind][0]))
+            Group(self, firsts[kinds == kind, None] + np.arange(kind >> 32))
             for kind in dict.fromkeys(kinds.tolist())
         ]
 
@@ -114,8 +146,9 @@ class Wiring:
         """Each link once, whichever way it goes. None around a server."""
         if self.has_server:
             return None
-        once = (self.receivers < self.senders) | self.from_byzantine
-        return np.column_stack([self.receivers, self.senders])[once].tolist()
+        pairs = np.sort([self.receivers, self.senders], axis=0).T
+        keys = np.unique((pairs[:, 0] << 32 | pairs[:, 1])[self.receivers != self.senders])
+        return np.column_stack(divmod(keys, 2**32)).tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +178,10 @@ class Group:
     @property
     def byzantine_count(self) -> int:
         return self.byzantine_links.shape[1]
+
+    @property
+    def absent_count(self) -> int:
+        return 0 if self.wiring.absent is None else int(self.wiring.absent[self.ids[0]])
 
     @cached_property
     def hear_the_same(self) -> bool:

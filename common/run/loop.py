@@ -207,7 +207,7 @@ class _Loop:
     def _model_files(self) -> Iterator[tuple[str, bytes]]:
         model, steps = (
             self._simulation.task.model,
-            self._state.round * self._plan.config.train.local_steps,
+            self._state.round * self._simulation.task.steps_per_round,
         )
         for name, row in zip(self._plan.roster.honest_names, self._state.models, strict=True):
             yield model_file(name), safetensors.torch.save(model.state_dict(row, steps))
@@ -215,7 +215,9 @@ class _Loop:
     def _save(self) -> None:
         try:
             if self._can_checkpoint:
-                checkpoint.save(self._checkpoint, [vars(self._state), vars(self._recorder.history)])
+                checkpoint.save(
+                    self._checkpoint, [self._state.as_dict(), vars(self._recorder.history)]
+                )
         except checkpoint.Unsaveable as error:
             self._can_checkpoint = False
             log.warning(
@@ -231,7 +233,7 @@ class _Loop:
             log.warning("%s Starting this run over.", damage)
             return None
         log.info("Resuming from round %d.", state["round"])
-        return State(**state), History(**history)
+        return State.from_dict(state), History(**history)
 
 
 @contextlib.contextmanager

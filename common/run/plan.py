@@ -1,12 +1,14 @@
 """A run before it starts: its settings resolved, and the identity of its result."""
 
 import abc
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import networkx as nx
 import numpy as np
 import torch
 
@@ -16,19 +18,20 @@ from common.attacks import ATTACKS, Attack, build_attack
 from common.attacks.adversary import Adversary, build_adversary
 from common.catalog import Catalog, Chosen
 from common.compute import hardware
-from common.config import Config
+from common.config import Config, Network
 from common.data import DATASETS, Dataset, Outline, load_dataset, outline_of
 from common.data.delimited import folded
 from common.data.partition import PARTITIONS
-from common.errors import InputError, listing
+from common.errors import InputError, NotApplicable, listing
 from common.files import plain
 from common.inputs import Changed, Readings, content_digest, current_readings, once, pinned
 from common.learning.models import MODELS, loaded_weights_digest
 from common.learning.task import OwnData, Task, build_task
-from common.network.channels import Channel
+from common.network.channels import CHANNELS, Channel
 from common.network.graph_file import GraphFile, read_graph
 from common.network.roster import Roster
 from common.network.schedule import Schedule
+from common.network.seats import by_exposure
 from common.network.wiring import Links
 from common.run.simulation import Simulation
 from common.store import identity
@@ -62,8 +65,8 @@ class Plan(abc.ABC):
             _ = self.folder, self.notes  # which between them resolve everything
 
     @abc.abstractmethod
-    def links(self) -> Links:
-        """With the Byzantine nodes."""
+    def links(self) -> Links | Callable[[int], Links]:
+        """With the Byzantine nodes. A function gives those of a round."""
 
     @abc.abstractmethod
     def _simulation(self, *parts: Any) -> Simulation: ...
@@ -73,6 +76,15 @@ class Plan(abc.ABC):
     @cached_property
     def pre(self) -> list[Chosen]:
         return [PRE_AGGREGATORS.choose(choice) for choice in self.config.pre]
+
+    @cached_property
+    def channel(self) -> list[Chosen]:
+        return [CHANNELS.choose(choice) for choice in self.config.channel]
+
+    @cached_property
+    def network(self) -> Network:
+        network = self.config.network
+        return network if network.participation < 1 else network.replace({"spell": 1})
 
     @cached_property
     def data(self) -> Outline:
@@ -90,8 +102,10 @@ class Plan(abc.ABC):
             return None
         if "path" not in topology.options:
             raise InputError("topology=file needs topology.path=...")
-        path = str(topology.options["path"])
-        return once(("graph", path), lambda: read_graph(path))
+        path, directed = str(topology.options["path"]), topology.options.get("directed", False)
+        if not isinstance(directed, bool):
+            raise InputError(f"topology.directed={directed} is not valid. Expected: true or false.")
+        return once(("graph", path, directed), lambda: read_graph(path, directed))
 
     @cached_property
     def roster(self) -> Roster:
@@ -99,7 +113,7 @@ class Plan(abc.ABC):
         names = self.graph_file.names if self.graph_file else self.config.nodes
         if isinstance(names, int):
             names = self.data.sites or tuple(map(str, range(names)))
-        roster = Roster.of(names, self.config.adversary)
+        roster = Roster.of(names, self.config.adversary, lambda: self._seats(names))
         roster.require_sites(self.data.sites, self.data.training_sites)
         return roster
 
@@ -158,7 +172,7 @@ class Plan(abc.ABC):
 
     def require_unchanged(self) -> None:
         """Whatever plug-ins read for themselves must still be what was hashed."""
-        for chosen in self._choices():
+        for chosen in (*self._choices(), *self.channel):
             for path, digest in chosen.files.items():
                 if content_digest(path) != digest:
                     raise Changed(path)
@@ -178,11 +192,9 @@ class Plan(abc.ABC):
             task = build_task(self.config, self.model, data, self.shards(), self.device)
             schedule = self.schedule(self.links())
             defence = self._new_defence(task, schedule)
-            defence.require_inputs(
-                schedule.full.wiring
-            )  # so a control runs if its attacked run does
+            self._require_inputs(defence, schedule)
             adversary = self._new_adversary(task, schedule) if self.attacked else None
-            return self._simulation(task, schedule, Channel(), defence, adversary)
+            return self._simulation(task, schedule, self._new_channel(), defence, adversary)
 
     def load_data(self) -> Dataset:
         data = load_dataset(self.dataset())
@@ -224,9 +236,12 @@ class Plan(abc.ABC):
     def server_links(self) -> Links:
         return Links.around_server(self.roster, self.node_weights())
 
-    def schedule(self, links: Links) -> Schedule:
-        joins = self.config.adversary.start if self.attacked else None
-        return Schedule(self.roster, links, self.device, joins)
+    def schedule(self, links: Links | Callable[[int], Links]) -> Schedule:
+        threat = self.config.adversary
+        joins = (threat.start if threat.before == "absent" else 0) if self.attacked else None
+        return Schedule(
+            self.roster, links, self.device, self.network, self.config.seed, joins, threat.sampled
+        )
 
     def new_rule(self) -> Aggregator:
         f = len(self.roster.byzantine) if self.f == "oracle" else self.f
@@ -234,6 +249,43 @@ class Plan(abc.ABC):
 
     def _new_pre(self) -> list[Any]:
         return [stage() for stage in self.pre]
+
+    def _new_channel(self) -> Channel:
+        return Channel.of(self.channel, self.config.seed)
+
+    def _seats(self, names: Sequence[str]) -> Sequence[int]:
+        """All ids, in the order in which the adversary takes them."""
+        seats, last_first = self.config.adversary.seats, range(len(names))[::-1]
+        if seats == "random":
+            return stream(self.config.seed, "seats").permutation(len(names)).tolist()
+        graph = self._seated_graph(names) if seats == "central" else None
+        return (
+            last_first
+            if graph is None
+            else sorted(last_first, key=by_exposure(graph).__getitem__, reverse=True)
+        )
+
+    def _seated_graph(self, names: Sequence[str]) -> nx.Graph | None:
+        """Over ids, if the seats differ. Around a server they do only in a graph file."""
+        if self.graph_file is None:
+            return None
+        graph = nx.empty_graph(len(names), nx.DiGraph)
+        ids = {name: node for node, name in enumerate(names)}
+        graph.add_edges_from((ids[b], ids[a]) for a, b in self.graph_file.weights if a != b)
+        return graph
+
+    def _require_inputs(self, defence: Defence, schedule: Schedule) -> None:
+        """So a control runs exactly if its attacked run does."""
+        if not schedule.redraws:
+            defence.require_inputs(schedule.full.wiring)
+        attacked = dataclasses.replace(schedule, adversary_joins=0)
+        wirings = (attacked[round].wiring for round in range(min(self.config.rounds, 200)))
+        if all(defence.is_short(group) for wiring in wirings for group in wiring.groups):
+            raise NotApplicable(
+                "Rule not applicable: in no round does a receiver hear enough for "
+                f"{defence.rule.name} with f = {defence.f}. Lower aggregator.f or network.loss, "
+                "or raise network.participation or the degree."
+            )
 
     def _new_attack(self) -> Attack:
         return build_attack(self.attack, self.config.epsilon)
@@ -253,7 +305,13 @@ class Plan(abc.ABC):
             return self._new_defence(task, of, guessed=threat.knowledge == "local")
 
         return build_adversary(
-            self._new_attack(), self.attack.name, task, schedule, faced, copy_of_defence
+            self._new_attack(),
+            self.attack.name,
+            task,
+            schedule,
+            faced,
+            self._new_channel(),
+            copy_of_defence,
         )
 
     def _settings(self) -> dict[str, Any]:
@@ -274,6 +332,9 @@ class Plan(abc.ABC):
             "model": self.model.settings() | ({"weights": weights} if weights else {}),
             "train": config.train.model_dump(),
             "mixing": self.mixing,
+            "network": self.network.model_dump(),
+            "channel": [stage.settings() for stage in self.channel],
+            "algorithm": config.algorithm,
             "aggregator": self.aggregator.settings() | ({"f": self.f} if self.uses_f else {}),
             "pre": [stage.settings() for stage in self.pre],
             "attack": {"name": "none"},
@@ -283,6 +344,14 @@ class Plan(abc.ABC):
             "precision": config.precision,
             "source": identity.SOURCE,
         }
+        if config.train.local_epochs:
+            settings["train"]["local_steps"] = None
+        if threat.seats != "last" and threat.nodes is None:  # so that seeds can be averaged
+            settings["adversary"] = {"nodes": len(roster.byzantine), "seats": threat.seats}
+        if self.network.participation < 1 and roster.byzantine:
+            settings["adversary"]["sampled"] = threat.sampled
+        if self.attacked and threat.start:
+            settings["adversary"]["before"] = threat.before
         if self.attacked:
             settings["attack"] = self.attack.settings()
             settings["adversary"] |= {"knowledge": threat.knowledge, "start": threat.start}
@@ -306,8 +375,8 @@ class Plan(abc.ABC):
 
     def _unused_keys(self) -> list[str]:
         keys = [key for choice in self._choices() for key in choice.unused]
-        if self.pre:
-            keys += sorted(set.intersection(*(set(stage.unused) for stage in self.pre)))
+        for stages in filter(None, (self.pre, self.channel)):
+            keys += sorted(set.intersection(*(set(stage.unused) for stage in stages)))
         if self.uses_f and "aggregator.f" in keys:
             keys.remove("aggregator.f")
         if self.attack.name != "none" and not self.attacked:

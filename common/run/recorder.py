@@ -3,6 +3,7 @@
 import functools
 import math
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,9 @@ class History:
     accepted_rounds: int = 0
     """The sum of `State.accepted` since the last evaluation, and over how many rounds."""
     why_diverged: str | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    """Of messages, and of rounds in which something was amiss."""
+    f_lowered: dict[str, int] = field(default_factory=dict)
 
 
 class Recorder:
@@ -47,19 +51,40 @@ class Recorder:
         if state.accepted is not None:
             self.history.accepted = self.history.accepted + state.accepted
             self.history.accepted_rounds += 1
+        schedule, defence = self._simulation.schedule, self._simulation.defence
+        numbers = range(schedule.network.gossip_steps if schedule.network.loss else 1)
+        exchanges = [schedule.exchange(state.round - 1, number) for number in numbers]
+        groups = [group for exchange in exchanges for group in exchange.wiring.groups]
+        f = len(schedule.roster.byzantine) if self._plan.f == "oracle" else self._plan.f
+        self.history.counts.update(
+            short=not groups or any(map(defence.is_short, groups)),
+            outnumbered=any(group.byzantine_count > f for group in groups),
+            lost=sum(exchange.losses[0] for exchange in exchanges),
+            sent=sum(exchange.losses[1] for exchange in exchanges),
+        )
+        for group in groups:  # without the Byzantine nodes, some have too few inputs for f
+            if (
+                group.absent_count
+                and not defence.is_short(group)
+                and (lower := defence.tolerance(group)) < defence.wanted_f(group)
+            ):
+                for name in ([*schedule.roster.names, "server"][node] for node in group.ids):
+                    self.history.f_lowered[name] = min(
+                        lower, self.history.f_lowered.get(name, lower)
+                    )
 
     def evaluate(self, state: State) -> list[dict[str, Any]]:
         plan, history, models = self._plan, self.history, state.models
         model, adversary = self._simulation.task.model, self._simulation.adversary
         data = self._held_out if state.round == plan.config.rounds else self._sample
-        steps = state.round * plan.config.train.local_steps
+        steps = state.round * self._simulation.task.steps_per_round
         columns = {
             "consensus_distance": evaluation.consensus_distances(models),
             "model_norm": torch.linalg.vector_norm(models, dim=1).tolist(),
         }
         if adversary:
             predict = functools.partial(evaluation.logits_of, model, models, step=steps)
-            with adversary.attack_with(state.adversary) as attack:
+            with adversary.attack_with(state.tracks[0].adversary) as attack:
                 columns |= attack.measure(models, data, predict)
             if history.accepted_rounds:
                 mean = history.accepted / history.accepted_rounds
@@ -74,6 +99,7 @@ class Recorder:
         rows = [
             {"round": state.round, "node": name, **scores[rank]}
             | {key: values[rank] for key, values in columns.items()}
+            | {"bytes": int(state.bytes_sent.sum())}
             for rank, name in enumerate(plan.roster.honest_names)
         ]
         history.rows += rows
@@ -87,7 +113,9 @@ class Recorder:
     def summary(self, state: State) -> dict[str, Any]:
         history, last, adversary = self.history, self._last_rows(), self._simulation.adversary
         accuracies = {row["node"]: row["accuracy"] for row in last}
-        averaged = [key for key in last[0] if key not in ("round", "node", "site_accuracy")]
+        averaged = [
+            key for key in last[0] if key not in ("round", "node", "site_accuracy", "bytes")
+        ]
         means = {key: statistics.fmean(row[key] for row in last) for key in averaged}
         diverged = math.isnan(means["loss"])
         summary = {
@@ -103,13 +131,16 @@ class Recorder:
             "seconds_evaluating": history.evaluation_seconds,
             "bytes_total": int(state.bytes_sent.sum()),
             "bytes_busiest": int(state.bytes_sent.max()),
+            "rounds_short": int(history.counts["short"]),
+            "rounds_over_f": int(history.counts["outnumbered"]),
+            "share_lost": history.counts["lost"] / max(1, history.counts["sent"]),
         }
         if diverged:
             summary["reason"] = history.why_diverged
-        if lowered := self._lowered_f():
-            summary["f_lowered"] = lowered
+        if history.f_lowered:
+            summary["f_lowered"] = history.f_lowered
         if adversary:
-            with adversary.attack_with(state.adversary) as attack:
+            with adversary.attack_with(state.tracks[0].adversary) as attack:
                 summary |= attack.facts()
         if "victim" in summary:
             summary["accuracy_victim"] = accuracies[summary["victim"]]
@@ -136,18 +167,7 @@ class Recorder:
                 f"had finite weights, up to {sizes[name]:.3g} in {name}, but no finite outputs"
             )
         cause = "No attacker was present, so try a lower train.lr."
-        if self._simulation.schedule.is_attacked(state.round - 1):
+        if self._plan.attacked and state.round > self._plan.config.adversary.start:
             cause = "If the control (attack=none) finishes, the attack did that."
         node = self._plan.roster.honest_names[rank]
         return f"By round {state.round}, the model of node {node} {symptom}. {cause}"
-
-    def _lowered_f(self) -> dict[str, int]:
-        """Receivers that, without the Byzantine nodes, had too few inputs for the f asked for."""
-        defence, schedule = self._simulation.defence, self._simulation.schedule
-        names = [*self._plan.roster.names, "server"]
-        return {
-            names[receiver]: defence.tolerance(group)
-            for group in ([] if schedule.is_attacked(0) else schedule.honest.wiring.groups)
-            if defence.tolerance(group) < defence.wanted_f(group)
-            for receiver in group.ids
-        }

@@ -14,9 +14,12 @@ Settings = Mapping[str, Any]
 
 ATTACK_KEYS = (
     "attack", "epsilon", "adversary.knowledge", "adversary.start", "adversary.claimed_examples",
-    "adversary.links", "adversary.consistent",
+    "adversary.links", "adversary.consistent", "adversary.before", "adversary.server",
 )  # fmt: skip
-PLACE_KEYS = ("setting", "topology", "runtime", "mixing", "adversary.links", "adversary.consistent")
+PLACE_KEYS = (
+    "setting", "topology", "runtime", "mixing", "adversary.links", "adversary.consistent",
+    "network.gossip_steps",
+)  # fmt: skip
 _LEADING_KEYS = ("setting", "topology", "aggregator", "strategy", "pre", "attack", "epsilon")
 _USUAL_THREAT = {(f"adversary.{key}", value) for key, value in Threat()}
 

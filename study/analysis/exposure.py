@@ -14,11 +14,16 @@ _DENSE_UP_TO = 2000  # nodes
 
 def overridable(graph: nx.Graph, byzantine: set[int]) -> set[int]:
     """The adversary's neighbours that hear only nodes which it hears too."""
-    exposed = nx.node_boundary(graph, byzantine)
-    seen = exposed | byzantine
+    exposed, heard = nx.node_boundary(graph, byzantine), heard_in(graph)
+    seen = nx.node_boundary(heard, byzantine) | byzantine
     if len(seen) == len(graph):  # saves a pass over all links of a dense graph
         return exposed
-    return {node for node in exposed if seen.issuperset(graph[node])}
+    return {node for node in exposed if node in seen and seen.issuperset(heard[node])}
+
+
+def heard_in(graph: nx.Graph) -> nx.Graph:
+    """In which a node's neighbours are those that it hears."""
+    return graph.reverse(copy=False) if graph.is_directed() else graph
 
 
 def mixing_matrix(links: Links) -> scipy.sparse.csr_array:
@@ -61,6 +66,7 @@ def protective_partners(graph: nx.Graph, node: int, byzantine: set[int], count: 
 
     Among those, the least linked gain most themselves, and the farthest help mixing most.
     """
+    graph = heard_in(graph)
     seen = nx.node_boundary(graph, byzantine)
     hops = nx.single_source_shortest_path_length(graph, node)
     strangers = set(graph) - byzantine - {node, *graph[node]}

@@ -111,6 +111,10 @@ def what_seeds_vary(plans: Sequence[Plan]) -> str:
     varied = ["the initial model", "minibatches", "dropout", "attack noise"]
     if "rng" in plan.partition.parameters and not plan.data.sites:
         varied.append("the partition")
+    if plan.network.participation < 1 or plan.network.loss or plan.network.delay:
+        varied.append("absences, losses and delays")
+    if plan.config.adversary.seats == "random":
+        varied.append("the adversary's seats")
     if isinstance(plan, GossipPlan) and "seed" in plan.topology.parameters:
         varied.append("the graph")
     return (

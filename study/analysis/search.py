@@ -70,7 +70,10 @@ def choose_candidates(search: Search, budget: int, sweep: Sweep) -> None:
     except NotApplicable as refusal:
         search.refusal = str(refusal)
         return
-    attacks = _attacks(one_message=search.setting == "fl" or search.config.adversary.consistent)
+    threat = search.config.adversary
+    attacks = _attacks(
+        one_message=not threat.server if search.setting == "fl" else threat.consistent
+    )
     if search.config.attack.name != "none":
         attacks.insert(0, {})  # no change, so the user's own
     seats = extreme_seats([control]).values() if search.setting == "dl" else []
@@ -181,7 +184,7 @@ def _trials_with(search: Search, count: int) -> list[Plan]:
     if count >= len(roster.names):
         return []
     seats = [*roster.byzantine_names, *reversed(roster.honest_names)][:count]
-    threat = {"adversary.nodes": seats, "adversary.count": None}
+    threat = {"adversary.nodes": seats, "adversary.count": None, "adversary.fraction": None}
     try:
         return [search.trial(each | threat) for each in (CONTROL, worst, {"attack": "adaptive"})]
     except InputError:  # so few would make a node without data honest: skip this count

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import networkx as nx
-
 from common.data.delimited import folded
+from common.network.seats import by_exposure
 from common.run.plan import Plan
 from dl import GossipPlan
 from study.analysis.runs import Changes
@@ -34,7 +33,9 @@ def _is_movable(plan: GossipPlan) -> bool:
     return (
         bool(plan.roster.byzantine)
         and plan.has_seats
+        and not plan.redraws
         and plan.config.adversary.nodes is None
+        and plan.config.adversary.seats == "last"
         and plan.attack.options.get("victim") is None
         and (not sites or all(folded(name) in sites for name in plan.roster.names))
     )
@@ -50,9 +51,7 @@ def _ranking(plan: Plan) -> list[str]:
     """By degree, then by how near all other nodes are. Empty if that tells none apart."""
     if not isinstance(plan, GossipPlan) or not _is_movable(plan):
         return []
-    graph = plan.graph()
-    nearness = nx.closeness_centrality(graph)
-    rank = {node: (-graph.degree[node], -round(nearness[node], 9)) for node in sorted(graph)}
+    rank = by_exposure(plan.graph())
     if len(set(rank.values())) == 1:
         return []
-    return [plan.roster.names[node] for node in sorted(rank, key=lambda node: rank[node])]
+    return [plan.roster.names[node] for node in sorted(rank, key=rank.__getitem__, reverse=True)]

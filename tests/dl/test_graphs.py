@@ -45,7 +45,12 @@ def test_the_adversary_s_links(tiny):
 
 
 @pytest.mark.parametrize(
-    "topology", [name for name in TOPOLOGIES.builtins if name not in ("file", "alone")]
+    "topology",
+    [
+        name
+        for name in TOPOLOGIES.builtins
+        if name not in ("file", "alone", "random_peers", "exponential")
+    ],
 )
 def test_weights_on_every_topology(tiny, topology):
     def matrix(mixing):

@@ -15,6 +15,7 @@ from common.aggregators import AGGREGATORS, ARC, NNM, Bucketing, Clip, check_agg
 from common.aggregators.defence import Defence
 from common.aggregators.geometry import Pool
 from common.compute import kernels
+from common.network.exchange import Exchange
 from common.network.messages import Forged, Messages
 from common.network.roster import Roster
 from common.network.wiring import Links, Wiring
@@ -158,7 +159,11 @@ def test_zeno_derives_rho_from_the_learning_rate_of_the_round(tiny, setting, gai
     run = tiny.started(setting, aggregator="zeno", nodes=3, train=train)
     group, updates = run.control.groups[0].first, torch.tensor([[0.0], [1.0]])
     inbox = run.defence.inbox(
-        {}, group, Messages.of_updates(run.control, updates, []), Pool(updates), updates[:1], 3
+        {},
+        group,
+        Messages.of_updates(run.control, updates),
+        Pool(updates),
+        Exchange(3, updates[:1]),
     )
     inbox = dataclasses.replace(inbox, losses=lambda _, models: -gain * models[:, :, 0])
     assert run.defence.rule.aggregate(inbox)[0].item() == taken
@@ -273,12 +278,14 @@ def test_all_receivers_at_once_equals_one_at_a_time(name, nodes, pre):
     class Data:
         trainer = types.SimpleNamespace(learning_rate=lambda round: None)
 
-        def losses(self, round, ids, models):
+        def losses(self, round, ids, models, origins=None):
             return models.square().sum(2).double()
 
     defence = Defence(AGGREGATORS.builtins[name](), pre, f=1, data=Data())
     sent = [Forged(group.byzantine_links, rows) for group, rows in forged.items()]
-    together, _ = defence.aggregate({}, Messages.of_updates(wiring, updates, sent), starts, 0)
+    outbox = Messages.of_updates(wiring, updates)
+    outbox.add(sent)
+    together, _ = defence.aggregate({}, outbox, Exchange(0, starts))
     for rank, row in list(enumerate(inputs))[:12]:
         x = torch.stack(
             [updates[roster.ranks[node]] if node != 3 else messages[rank] for node in row]

@@ -314,8 +314,10 @@ def test_probing_leaves_a_stateful_rule_unchanged(tiny, rule, setting):
             return [tensor for key in sorted(state, key=str) for tensor in tensors(state[key])]
         return [state] if isinstance(state, torch.Tensor | float) else []
 
-    assert tensors(run.state.defence)
-    assert_close(tensors(run.state.adversary["defence"]), tensors(run.state.defence))
+    assert tensors(run.state.tracks[0].defence)
+    assert_close(
+        tensors(run.state.tracks[0].adversary["defence"]), tensors(run.state.tracks[0].defence)
+    )
 
 
 def test_a_searching_attack_needs_a_run(models):

@@ -2,7 +2,6 @@ import re
 import shlex
 import sys
 
-import networkx as nx
 import pytest
 import torch
 from torch.testing import assert_close
@@ -191,17 +190,3 @@ def test_a_sweep_may_cross_a_plugin_s_option_with_another_rule(cli, tiny):
     assert load_results(tiny.out)["aggregator.memory"].dropna().tolist() == [0.5]
     assert tiny.run("dl", aggregator="scclip").reused
     assert "Did you mean" in cli("dl.main", *crossed, "aggregator.memroy=0.5").err
-
-
-def test_a_directed_graph_is_refused(tiny, tmp_path):
-    one_way = nx.cycle_graph(9, create_using=nx.DiGraph)
-    nx.write_graphml(one_way, tmp_path / "ring.graphml")
-    for topology in (
-        lambda nodes: one_way,
-        lambda nodes: nx.to_numpy_array(one_way),
-        {"name": "file", "path": str(tmp_path / "ring.graphml")},
-    ):
-        with pytest.raises(InputError, match="directed graph: it links 0 to 1, but not back"):
-            tiny.run("dl", topology=topology)
-    both_ways = tiny.models("dl", topology=lambda nodes: nx.cycle_graph(9).to_directed())
-    assert torch.equal(both_ways, tiny.models("dl", topology="ring"))

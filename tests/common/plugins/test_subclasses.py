@@ -90,8 +90,8 @@ def test_an_attack_reports_from_its_attributes_as_they_are_now(tiny):
 
 def test_queries_leave_a_subclass_s_attributes_alone(tiny):
     run = tiny.played("dl", aggregator=Smoothed, attack="adaptive")
-    assert len(run.state.defence["shared"]["norms"]) == 5
-    assert_close(run.state.adversary["defence"], run.state.defence)
+    assert len(run.state.tracks[0].defence["shared"]["norms"]) == 5
+    assert_close(run.state.tracks[0].adversary["defence"], run.state.tracks[0].defence)
 
 
 def test_a_subclass_may_edit_what_it_is_given(tiny):

@@ -28,15 +28,15 @@ LOCAL = {"adversary__knowledge": "local"}
 def test_two_forks_of_a_state_play_out_as_the_unbroken_run(tiny, setting, settings):
     run = tiny.played(setting, rounds=2, **settings)
     simulation, midway = run.simulation, run.state
-    before, forks = checkpoint.dumps(vars(midway)), [midway.fork(), midway.fork()]
+    before, forks = checkpoint.dumps(midway.as_dict()), [midway.fork(), midway.fork()]
     for _ in range(3):  # in turns, so that anything that they shared would show
         forks = [simulation.play(fork, recycle=True) for fork in forks]
     again = simulation.play(simulation.play(simulation.play(midway)))
 
-    assert checkpoint.dumps(vars(midway)) == before
+    assert checkpoint.dumps(midway.as_dict()) == before
     assert not torch.equal(again.models, midway.models)
     for state in (*forks, again):
-        assert checkpoint.dumps(vars(state)) == checkpoint.dumps(vars(again))
+        assert checkpoint.dumps(state.as_dict()) == checkpoint.dumps(again.as_dict())
     assert_close(again.models, tiny.models(setting, rounds=5, **settings), rtol=0, atol=0)
 
 

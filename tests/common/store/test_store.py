@@ -69,6 +69,23 @@ def test_changed_data_graph_or_source_is_never_reused(tiny, digits, tmp_path, mo
     assert not tiny.run("dl", **settings).reused
 
 
+EVERYTHING = {
+    "network": {"participation": 0.8, "spell": 2, "loss": 0.2, "delay": 2},
+    "channel": ["clip", "gaussian", "top_k", "quantize"],
+    "algorithm": "gradient_tracking",
+    "train": {"optimizer": "adam", "local_epochs": 1, "proximal": 0.1},
+    "aggregator": "centered_clipping",
+    "attack": "adaptive",
+    "adversary": {
+        "fraction": 0.2,
+        "seats": "random",
+        "before": "honest",
+        "start": 2,
+        "knowledge": "local",
+    },
+}
+
+
 def stop_after(rounds):
     def on_round(done, _):
         if done == rounds:
@@ -119,6 +136,13 @@ def stop_after(rounds):
         ("fl", {"attack": "adaptive", "aggregator": "centered_clipping", "adversary__start": 2}),
         ("dl", {"attack": "ipm", "adversary": {"consistent": True, "knowledge": "local"}}),
         ("fl", {"attack": "ipm", "strategy": "fedadam"}),
+        ("dl", EVERYTHING | {"topology": "random_peers"}),
+        (
+            "dl",
+            EVERYTHING | {"topology": "exponential", "network": {"gossip_steps": 2, "loss": 0.2}},
+        ),
+        ("fl", EVERYTHING | {"strategy": "fedadam"}),
+        ("fl", {"attack": "adaptive", "adversary__server": True, "network__participation": 0.5}),
         ("fl", {"attack": "ipm", "epsilon": "search", "strategy": "fedavgm"}),
     ],
 )
@@ -131,6 +155,8 @@ def test_a_resumed_run_ends_with_the_numbers_of_an_unbroken_one(tiny, tmp_path, 
     resumed = loop.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
     assert played == [4, 5, 6]
     assert resumed.summary["metrics_checksum"] == unbroken.summary["metrics_checksum"]
+    for key in ("bytes_total", "share_lost", "rounds_short"):
+        assert resumed.summary[key] == unbroken.summary[key]
     assert not list(resumed.folder.glob("checkpoint*"))
 
 

@@ -1,0 +1,10 @@
+"""Where in a graph an adversary has most reach."""
+
+import networkx as nx
+
+
+def by_exposure(graph: nx.Graph) -> dict:
+    """Each node's rank, higher being more central: by who hears it, then by how near all are."""
+    outward = graph.reverse(copy=False) if graph.is_directed() else graph
+    nearness = nx.closeness_centrality(outward)  # of a directed graph, it measures inwards
+    return {node: (len(graph[node]), round(nearness[node], 9)) for node in graph}
