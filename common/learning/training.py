@@ -24,6 +24,9 @@ _CACHED_FLOATS = 2**21  # a batched pass on the CPU takes as many nodes as fit i
 Poison = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From a copy of a batch's inputs and labels to those to train on."""
 
+Projection = Callable[[Tensor, Any], Tensor]
+"""From some of the models after a step, and an index of their rows, to those to go on from."""
+
 
 class _Pass(NamedTuple):
     """Nodes that share each forward and backward pass."""
@@ -64,6 +67,7 @@ class Trainer:
         poison: Poison | None = None,
         loss: Loss | None = None,
         steps: int | None = None,
+        project: Projection | None = None,
     ) -> Tensor:
         """Each node's model after one round of local steps. Writes the next state over the last.
 
@@ -80,7 +84,7 @@ class Trainer:
         loss = self.model.loss_of_outputs(loss)
 
         def work(job: tuple[_Pass, list]) -> None:
-            self._train_pass(*job, starts, state, updates, round, loss)
+            self._train_pass(*job, starts, state, updates, round, loss, project)
 
         if self.model.fast is None:
             for job in jobs:
@@ -126,6 +130,7 @@ class Trainer:
         updates: Tensor,
         round: int,
         loss: Loss,
+        project: Projection | None,
     ) -> None:
         # `.data` gives each view its own version counter: autograd would otherwise take another
         # thread's write to another row for a write to this one.
@@ -146,6 +151,8 @@ class Trainer:
                     gradients.weights - start[..., : self.model.trained_size], alpha=proximal
                 )
             self._descend(gradients, own, rate, target)
+            if project:
+                target.copy_(project(target, nodes.selector))
             source = target
         if isinstance(nodes.selector, Tensor):  # which gave copies
             updates[nodes.selector] = target
