@@ -34,3 +34,9 @@ class NodeMemory:
         if not self.read_only:
             for node, row in zip(nodes, rows, strict=True):
                 self.of(node)[name] = row
+
+    def remember_copies(self, name: str, nodes: Sequence[int], rows: Tensor) -> None:
+        """Where a node may be long absent: its row would keep the whole table alive."""
+        if not self.read_only:
+            for node, row in zip(nodes, rows, strict=True):
+                self.of(node)[name] = row.clone()
