@@ -3,20 +3,25 @@
 from common.aggregators.base import Aggregator, Mean
 from common.aggregators.check import check_aggregator
 from common.aggregators.clipping import GTS, Balance, CenteredClipping, CSPlus, SCClip
+from common.aggregators.clustering import FLAME, SignGuard
 from common.aggregators.coordinatewise import Bridge, Meamed, Median, TrimmedMean
+from common.aggregators.dnc import DnC
+from common.aggregators.foolsgold import FoolsGold
+from common.aggregators.monna import MoNNA
 from common.aggregators.plugin import OFFERED, PluginAggregator, as_rule
 from common.aggregators.pre import ARC, NNM, Bucketing, Clip, PreAggregator
 from common.aggregators.reweighting import CAF, GeometricMedian
+from common.aggregators.rlr import RLR
 from common.aggregators.selection import CGE, IOS, MDA, SMEA, Bulyan, Krum, MultiKrum
 from common.aggregators.trusted import UBAR, FLTrust, Zeno
 from common.catalog import Catalog, Chosen
 
 __all__ = [
-    "AGGREGATORS", "ARC", "CAF", "CGE", "GTS", "IOS", "MDA", "NNM", "PRE_AGGREGATORS", "SMEA",
-    "UBAR", "Aggregator", "Balance", "Bridge", "Bucketing", "Bulyan", "CSPlus", "CenteredClipping",
-    "Clip", "FLTrust", "GeometricMedian", "Krum", "Meamed", "Mean", "Median", "MultiKrum",
-    "PluginAggregator", "PreAggregator", "SCClip", "TrimmedMean", "Zeno", "as_rule",
-    "build_aggregator", "check_aggregator",
+    "AGGREGATORS", "ARC", "CAF", "CGE", "FLAME", "GTS", "IOS", "MDA", "NNM", "PRE_AGGREGATORS",
+    "RLR", "SMEA", "UBAR", "Aggregator", "Balance", "Bridge", "Bucketing", "Bulyan", "CSPlus",
+    "CenteredClipping", "Clip", "DnC", "FLTrust", "FoolsGold", "GeometricMedian", "Krum", "Meamed",
+    "Mean", "Median", "MoNNA", "MultiKrum", "PluginAggregator", "PreAggregator", "SCClip",
+    "SignGuard", "TrimmedMean", "Zeno", "as_rule", "build_aggregator", "check_aggregator",
 ]  # fmt: skip
 
 AGGREGATORS = Catalog(
@@ -44,6 +49,12 @@ AGGREGATORS = Catalog(
         "ubar": UBAR,
         "zeno": Zeno,
         "fltrust": FLTrust,
+        "monna": MoNNA,
+        "dnc": DnC,
+        "signguard": SignGuard,
+        "flame": FLAME,
+        "foolsgold": FoolsGold,
+        "rlr": RLR,
     },
     supplied=OFFERED | {"f"},
     shared=("f",),

@@ -79,6 +79,7 @@ class Aggregator(Stage):
     trains_root = False
     batches_queries = True
     """An adversary's query may present many candidates at once, each as a receiver."""
+    _calls = 0  # on a plain tensor. It stands in for the seed, so that each call draws anew.
 
     def __call__(
         self,
@@ -95,7 +96,9 @@ class Aggregator(Stage):
         gossip. `start` is the model before training; without it the rows are taken to be steps.
         `losses` maps `[k, d]` models to their `[k]` losses, for the rules that need them.
         """
-        inbox = dataclasses.replace(self._single(updates, own, start, weights), memory=self._memory)
+        inbox = self._single(updates, own, start, weights)
+        inbox = dataclasses.replace(inbox, memory=self._memory, seed=self._calls)
+        self._calls += 1
         if losses is not None:
             inbox = dataclasses.replace(inbox, losses=lambda _, models: losses(models[0])[None])
         return self.aggregate(inbox)[0][0]

@@ -3,6 +3,7 @@ import logging
 import math
 import pickle
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -409,7 +410,7 @@ def test_every_rule_serves_in_the_model_s_precision(name, dtype, tolerance):
     updates = dtype(10.1 + 0.1 * np.random.default_rng(0).normal(size=(7, 6)))
     start = np.full(6, 10, dtype)
     result = serve(
-        any_rule(name, fraction_evaluate=0),
+        any_rule(name, fraction_evaluate=0, seed=0),
         lambda node: content({"w": updates[node].reshape(2, 3)}),
         model={"w": start.reshape(2, 3)},
     )
@@ -477,6 +478,7 @@ def arbitrary_reply(rng):
 
 # These rules let a lie pull by their radius over n, or step as far as the trusted update.
 REACH = {"scclip": 0.35, "centered_clipping": 0.35, "balance": 1.8, "fltrust": 1.7}
+REACH |= dict.fromkeys(["foolsgold", "rlr"], sys.float_info.max)  # they only keep the model finite
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -1,6 +1,7 @@
 """Each rule stated directly, for one receiver, in float64 NumPy, sharing no code with the product.
 
 x is [n, d], w the weights, and `me` the row that is the receiver's own (None for a server).
+A rule that draws at random takes the product's stream for seed 0 and round 0.
 """
 
 import itertools
@@ -9,6 +10,9 @@ from fractions import Fraction
 
 import numpy as np
 from numpy.linalg import norm
+from sklearn.cluster import MeanShift, estimate_bandwidth
+
+from common.streams import stream
 
 
 @dataclass
@@ -228,6 +232,76 @@ def fltrust(c):
     trusted, steps = c.own - c.start, c.x - c.start
     trust = np.array([max(0, step @ trusted / norm(step) / norm(trusted)) for step in steps])
     return c.start + trust @ [step * norm(trusted) / norm(step) for step in steps] / trust.sum()
+
+
+def monna(c):
+    return c.x[np.argsort(norm(c.z, axis=1))[: c.n - c.f]].mean(axis=0)
+
+
+def dnc(c, coordinates=10_000, iterations=1):
+    kept, rng, d = set(range(c.n)), stream(0, "dnc", 0), c.x.shape[1]
+    for _ in range(iterations):
+        sample = c.x[:, rng.choice(d, min(d, coordinates), replace=False)]
+        centred = sample - sample.mean(axis=0)
+        top = np.linalg.svd(centred, full_matrices=False).Vh[0]
+        kept -= set(np.argsort((centred @ top) ** 2)[c.n - c.f :])
+    return c.x[sorted(kept)].mean(axis=0)
+
+
+def signguard(c):
+    steps, d = c.x - c.start, c.x.shape[1]
+    lengths = norm(steps, axis=1)
+    middle = np.median(lengths)
+    first = stream(0, "signguard", 0).integers(d - d // 10 + 1)
+    signs = np.sign(steps[:, first : first + d // 10])
+    shares = np.array([(signs == sign).mean(axis=1) for sign in (1, 0, -1)]).T
+    features = shares / np.maximum(shares.max(axis=0), 1e-300)
+    labels = np.zeros(c.n, int)
+    if c.n > 3:
+        bandwidth = estimate_bandwidth(features, quantile=0.5)
+        shift = MeanShift(bandwidth=bandwidth, bin_seeding=True, cluster_all=False)
+        labels = shift.fit_predict(features)
+    largest = max(range(labels.max() + 1), key=list(labels).count)
+    kept = (labels == largest) & (0.1 * middle < lengths) & (lengths < 3 * middle)
+    return c.start + np.mean([clip(step, middle) for step in steps[kept]], axis=0)
+
+
+def cosines(vectors):
+    units = vectors / norm(vectors, axis=1, keepdims=True)
+    return units @ units.T
+
+
+def flame(c, noise=0.001, cluster="steps"):
+    """With these settings, HDBSCAN gives the first majority that single linkage forms."""
+    steps = c.x - c.start
+    table, groups = cosines(steps if cluster == "steps" else c.x), [{j} for j in range(c.n)]
+    for i, j in sorted(itertools.combinations(range(c.n), 2), key=lambda pair: -table[pair]):
+        joined = groups[i] | groups[j]
+        groups = [joined if k in joined else group for k, group in enumerate(groups)]
+        if len(joined) > c.n / 2:
+            break
+    middle = np.median(norm(steps, axis=1))
+    draws = stream(0, "flame", 0).standard_normal(c.x.shape[1], np.float32)
+    mean_step = np.mean([clip(steps[j], middle) for j in joined], axis=0)
+    return c.start + mean_step + noise * middle * draws
+
+
+def foolsgold(c, past=0):
+    steps = c.x - c.start
+    table = cosines(past + steps) - np.eye(c.n)
+    most = table.max(axis=1)
+    for i, j in itertools.permutations(range(c.n), 2):
+        if most[i] < most[j]:
+            table[i, j] *= most[i] / most[j]
+    a = 1 - table.max(axis=1)
+    a = np.clip(a / a.max(), 1e-9, 0.99)
+    return c.start + np.clip(np.log(a / (1 - a)) + 0.5, 0, 1) @ steps / c.n
+
+
+def rlr(c, theta=0.4):
+    steps = c.x - c.start
+    votes = np.abs(np.sign(steps).sum(axis=0))
+    return c.start + np.where(votes < float(Fraction(str(theta)) * c.n), -1, 1) * (c.w @ steps)
 
 
 def nnm(c):

@@ -101,6 +101,10 @@ def test_rule_tells_apart_large_models_that_are_1e5_apart(name):
         ("ubar", {"rho": None}),
         ("zeno", {"rho": 0}),
         ("zeno", {"rho": 2}),
+        ("dnc", {"coordinates": 7, "iterations": 3}),
+        ("flame", {"cluster": "models", "noise": 0.1}),
+        ("rlr", {"theta": 0}),
+        ("rlr", {"theta": 0.7}),
     ],
 )
 def test_options_match_their_definitions(name, options):
@@ -197,6 +201,8 @@ def test_centered_clipping_remembers_its_last_step():
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e38, 1e15])
 @pytest.mark.parametrize("pre", [None, NNM, ARC, Clip])
 def test_rule_stays_among_the_honest_with_f_wild_inputs(name, value, pre):
+    # By their definitions, two of these bound no step, and DnC looks along one direction only.
+    lets_through = name in ("dnc", "foolsgold", "rlr") and value == 1e15 and pre in (None, NNM)
     for server in (False, True):
         case = random_case(1, 11, 2, 40, server)
         honest = case.x.copy()
@@ -206,7 +212,8 @@ def test_rule_stays_among_the_honest_with_f_wild_inputs(name, value, pre):
             case.x = pre(f=2)(tensor(case.x), start=tensor(case.start)).double().numpy()
         with np.errstate(all="ignore"):
             result = aggregate(AGGREGATORS.builtins[name](f=2), case)
-        assert np.abs(result - honest.mean(0)).max() < 3
+        assert np.isfinite(result).all()
+        assert (np.abs(result - honest.mean(0)).max() < 3) != lets_through
 
 
 @pytest.mark.parametrize("name", ROBUST)

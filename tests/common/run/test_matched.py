@@ -176,11 +176,16 @@ def test_every_attack_runs_with_every_rule(tiny, rule, setting):
 @pytest.mark.parametrize("rule", [name for name in AGGREGATORS.builtins if name != "mean"])
 @pytest.mark.parametrize("setting", ["fl", "dl"])
 def test_no_defence_is_secretly_the_mean(tiny, rule, setting):
-    control = tiny.models(setting)
+    threat = {"adversary__count": 2 if rule == "foolsgold" else 1}  # it catches only sybils
+    control = tiny.models(setting, **threat)
     defended, undefended = (
-        tiny.models(setting, attack="gaussian", epsilon=3, aggregator=r) for r in (rule, "mean")
+        tiny.models(setting, attack="gaussian", epsilon=3, aggregator=r, **threat)
+        for r in (rule, "mean")
     )
-    assert (defended - control).norm() < 0.2 * (undefended - control).norm()
+    if rule == "rlr":  # it turns a step round, but never shortens it
+        assert (defended - undefended).norm() > 0.5 * (undefended - control).norm()
+    else:
+        assert (defended - control).norm() < 0.2 * (undefended - control).norm()
 
 
 def test_a_failing_precondition_names_the_node_and_its_inputs(tiny):
