@@ -37,6 +37,19 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True)
+class Scaling:
+    """From inputs as read to those that a model gets."""
+
+    shift: np.ndarray
+    factor: np.ndarray
+    of_pixels: bool
+
+    def __call__(self, inputs: np.ndarray) -> Tensor:
+        scaled = (inputs.astype(self.shift.dtype) - self.shift) * self.factor
+        return torch.from_numpy(scaled).nan_to_num_(0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     train: Split
     validation: Split
@@ -48,6 +61,9 @@ class Dataset:
     notes: tuple[str, ...] = ()
     standardised: "Dataset | None" = None
     """If the inputs are integers: the same as scaled floats, for a model that takes none."""
+    source: "Source | None" = None
+    scaling: Scaling | None = None
+    """None if the inputs are integers."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,10 +142,10 @@ class Source:
         strata = sites * len(classes) + labels
         is_test = examples.is_test
         if is_test is None:
-            is_test = _held_out(
+            is_test = held_out(
                 strata, np.ones(len(labels), bool), getattr(self, "test_fraction", 0.2), "test"
             )
-        is_validation = _held_out(strata, ~is_test, self.validation, "validation")
+        is_validation = held_out(strata, ~is_test, self.validation, "validation")
         masks = ~is_test & ~is_validation, is_validation, is_test
         if not masks[0].any() or not is_test.any():
             raise InputError("The data leaves no training or no test examples. Add more.")
@@ -140,31 +156,40 @@ class Source:
         for array in (examples.inputs, labels, sites, is_test):
             digest.update(np.ascontiguousarray(array).data)
 
-        def dataset(parts: Iterable[Tensor], standardised: Dataset | None = None) -> Dataset:
+        def dataset(parts: Iterable[Tensor], **more: Any) -> Dataset:
             train, validation, test = (
                 Split(inputs, torch.from_numpy(labels[mask]), torch.from_numpy(sites[mask]))
                 for inputs, mask in zip(parts, masks, strict=True)
             )
             checksum, all_notes = digest.hexdigest()[:16], (*examples.notes, *notes)
             return Dataset(
-                train, validation, test, classes, site_names, checksum, all_notes, standardised
+                train,
+                validation,
+                test,
+                classes,
+                site_names,
+                checksum,
+                all_notes,
+                source=self,
+                **more,
             )
 
         inputs = examples.inputs
-        scaled = dataset(self._scaled(inputs, masks))
+        scaling = self._scaling(inputs, masks[0])
+        scaled = dataset((_scaled(inputs, mask, scaling) for mask in masks), scaling=scaling)
         if (
             inputs.dtype.kind not in "iu"
-            or _are_pixels(inputs)
+            or are_pixels(inputs)
             or (self.mean, self.std) != (None, None)
         ):
             return scaled
         integers = inputs if inputs.itemsize == 1 else inputs.astype(np.int64, copy=False)
-        return dataset((torch.from_numpy(integers[mask]) for mask in masks), scaled)
+        return dataset((torch.from_numpy(integers[mask]) for mask in masks), standardised=scaled)
 
-    def _scaled(self, inputs: np.ndarray, masks: Sequence[np.ndarray]) -> Iterator[Tensor]:
-        """Standardise each feature, or each channel, by the first part: the training data."""
-        unit = 255 if _are_pixels(inputs) else 1
-        mean, std = _moments(inputs, masks[0])
+    def _scaling(self, inputs: np.ndarray, is_training: np.ndarray) -> Scaling:
+        """Standardise each feature, or each channel, by the training data."""
+        unit = 255 if are_pixels(inputs) else 1
+        mean, std = _moments(inputs, is_training)
         mean = mean if self.mean is None else unit * self._per_channel("mean", len(mean))
         std = std if self.std is None else unit * self._per_channel("std", len(std))
         # What never varies in training is unknown to the model, and must not move it at test time.
@@ -173,14 +198,7 @@ class Source:
         shift, factor = (
             v.astype(exact).reshape(-1, *[1] * (inputs.ndim - 2)) for v in (mean, scale)
         )
-        for mask in masks:
-            scaled = torch.empty(mask.sum(), *inputs.shape[1:], dtype=torch.float32)
-            blocks = _in_blocks(inputs, mask)
-            for target, block in zip(scaled.split(_block_rows(inputs)), blocks, strict=False):
-                target.copy_(
-                    torch.from_numpy((block.astype(exact) - shift) * factor).nan_to_num_(0)
-                )
-            yield scaled
+        return Scaling(shift, factor, are_pixels(inputs))
 
     def _per_channel(self, key: str, channels: int) -> np.ndarray:
         values = np.atleast_1d(getattr(self, key))
@@ -189,6 +207,14 @@ class Source:
                 f"dataset.{key} has {len(values)} values, but the data has {channels} channels."
             )
         return values * np.ones(channels)
+
+
+def _scaled(inputs: np.ndarray, mask: np.ndarray, scaling: Scaling) -> Tensor:
+    scaled = torch.empty(mask.sum(), *inputs.shape[1:], dtype=torch.float32)
+    blocks = _in_blocks(inputs, mask)
+    for target, block in zip(scaled.split(_block_rows(inputs)), blocks, strict=False):
+        target.copy_(scaling(block))
+    return scaled
 
 
 def _coded(values: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
@@ -200,7 +226,7 @@ def _coded(values: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
     return names, np.array([position[name] for name in spelt], dtype=np.int64)[codes]
 
 
-def _held_out(strata: np.ndarray, among: np.ndarray, fraction: float, purpose: str) -> np.ndarray:
+def held_out(strata: np.ndarray, among: np.ndarray, fraction: float, purpose: str) -> np.ndarray:
     """A stratified share, the same for every seed so that runs are scored on the same data."""
     candidates = np.flatnonzero(among)
     chosen = stratified(strata[candidates], round(fraction * len(candidates)), stream(0, purpose))
@@ -209,7 +235,7 @@ def _held_out(strata: np.ndarray, among: np.ndarray, fraction: float, purpose: s
     return mask
 
 
-def _are_pixels(inputs: np.ndarray) -> bool:
+def are_pixels(inputs: np.ndarray) -> bool:
     return inputs.dtype == np.uint8 and inputs.ndim == 4
 
 
@@ -225,7 +251,7 @@ def _in_blocks(inputs: np.ndarray, mask: np.ndarray) -> Iterator[np.ndarray]:
 
 def _moments(inputs: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Mean and standard deviation along the second axis, without the missing values."""
-    if _are_pixels(inputs):  # counting is exact, and needs no floating-point copy
+    if are_pixels(inputs):  # counting is exact, and needs no floating-point copy
         channels = torch.from_numpy(inputs[mask]).unbind(1)
         counts = np.array([each.flatten().bincount(minlength=256).numpy() for each in channels])
         mean = counts @ np.arange(256) / counts.sum(1)
