@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from common.attacks.base import Attack, Scene, View
 from common.attacks.knowledge import GossipBeliefs, Imitator
 from common.attacks.plugin import forge_with_subclass
 from common.attacks.probe import Replica
+from common.data.extra import read_extra
 from common.errors import NotApplicable
+from common.learning.optimizers import learning_rate
 from common.learning.task import Task
 from common.network.channels import Channel
 from common.network.exchange import Exchange
@@ -276,6 +279,8 @@ def build_adversary(
             classes,
             task.fresh_model,
             rounds,
+            functools.partial(learning_rate, config.train, rounds=config.rounds),
+            functools.partial(read_extra, task.data),
             faced.redraws,
         )
     )

@@ -16,7 +16,7 @@ from common.config import Finite
 from common.data import Split
 from common.learning.flat import FlatModel
 from common.learning.objectives import Loss
-from common.learning.training import Poison
+from common.learning.training import Poison, Projection
 from common.network.node_memory import NodeMemory
 from common.network.wiring import Wiring
 from common.plugins.calling import reset_declarations
@@ -40,7 +40,11 @@ class Scene:
     fresh_model: Callable[[], Tensor]
     rounds: range
     """Those in which it sends messages."""
-    redrawn: bool = False
+    learning_rate: Callable[[int], float]
+    """The honest nodes', by round."""
+    read_inputs: Callable[[str], tuple[Tensor, Tensor]]
+    """A file's training and test inputs, scaled as the pooled data."""
+    redrawn: bool
     """The graph changes, and `wiring` is only the first round's."""
 
 
@@ -101,11 +105,12 @@ class View:
         poison: Poison | None = None,
         loss: Loss | None = None,
         steps: int | None = None,
+        project: Projection | None = None,
     ) -> Tensor:
         """[k, d] models after a round on the pooled data. Each call has its own momentum."""
         if self.train is None:
             raise ValueError("This attack trains on data, so it works only within a run.")
-        return self.train(models, poison=poison, loss=loss, steps=steps)
+        return self.train(models, poison=poison, loss=loss, steps=steps, project=project)
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
