@@ -2,6 +2,10 @@
 
 from common.attacks.adaptive import Adaptive
 from common.attacks.base import Attack, ScaledAttack, Scene, View
+from common.attacks.dba import DBA
+from common.attacks.edge_case import EdgeCase
+from common.attacks.history import ROP, PoisonedFL
+from common.attacks.neurotoxin import Neurotoxin
 from common.attacks.plugin import OFFERED, PluginAttack
 from common.attacks.poisoning import Backdoor, LabelFlip
 from common.attacks.statistical import (
@@ -21,11 +25,14 @@ from common.catalog import Catalog, Chosen
 __all__ = [
     "ALIE",
     "ATTACKS",
+    "DBA",
     "IPM",
+    "ROP",
     "Adaptive",
     "Attack",
     "Backdoor",
     "Dissensus",
+    "EdgeCase",
     "Fang",
     "Gaussian",
     "Isolation",
@@ -33,8 +40,10 @@ __all__ = [
     "Mimic",
     "MinMax",
     "MinSum",
+    "Neurotoxin",
     "Noisy",
     "NonFinite",
+    "PoisonedFL",
     "Sandtrap",
     "ScaledAttack",
     "Scene",
@@ -68,15 +77,20 @@ ATTACKS = Catalog(
         "min_sum": MinSum,
         "fang": Fang,
         "mimic": Mimic,
+        "rop": ROP,
+        "poisonedfl": PoisonedFL,
         "label_flip": LabelFlip,
         "backdoor": Backdoor,
+        "dba": DBA,
+        "edge_case": EdgeCase,
+        "neurotoxin": Neurotoxin,
         "non_finite": NonFinite,
         "adaptive": Adaptive,
     },
     supplied=OFFERED,
     takes_plugins=True,
     supplies_first=True,
-    file_options=("target",),
+    file_options=("target", "inputs"),
 )
 
 

@@ -1,5 +1,8 @@
 """Attacks that train, from the receiver's model, on poisoned copies of the pooled data."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
@@ -8,6 +11,7 @@ from common.attacks.base import Attack, Predict, ScaledAttack, Scene, View
 from common.config import Count, Natural, Naturals
 from common.data import Split
 from common.errors import InputError, NotApplicable, listing
+from common.learning.training import Poison, Projection
 
 _TRIGGER_WIDTH = 4
 _REPLACEMENT_STEPS = 100
@@ -69,21 +73,39 @@ class Backdoor(ScaledAttack):
         return super().forge(view)
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
-        start = view.honest.start
-        planted = view.trained(start, poison=self._plant, steps=self.local_steps)
-        if self.replacement:
-            return start, torch.lerp(start, planted, (1 / view.byzantine_weight).to(start.dtype))
-        return start, planted
+        return view.honest.start, self._planted(view, self._poison(view))
 
     def measure(self, models: Tensor, held_out: Split, predict: Predict) -> dict[str, list[float]]:
-        others = held_out.inputs[held_out.labels != self.label]
-        self._stamp(others)
-        hits = ((each.argmax(1) == self.label) & each.isfinite().all(1) for each in predict(others))
+        logits = predict(self._test_inputs(held_out))
+        hits = ((each.argmax(1) == self.label) & each.isfinite().all(1) for each in logits)
         return {"backdoor_success": [hit.double().mean().item() for hit in hits]}
 
-    def _plant(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _planted(self, view: View, poison: Poison) -> Tensor:
+        """[r, d] the message at strength 1."""
+        start, project = view.honest.start, self._projection(view)
+        planted = view.trained(start, poison=poison, steps=self.local_steps, project=project)
+        if self.replacement:
+            return torch.lerp(start, planted, (1 / view.byzantine_weight).to(start.dtype))
+        return planted
+
+    def _poison(self, view: View) -> Poison:
+        return functools.partial(self._plant, self._stamp)
+
+    def _projection(self, view: View) -> Projection | None:
+        """What holds its training to a part of the parameter space."""
+        return None
+
+    def _test_inputs(self, held_out: Split) -> Tensor:
+        """Those that should get the label."""
+        others = held_out.inputs[held_out.labels != self.label]
+        self._stamp(others)
+        return others
+
+    def _plant(
+        self, stamp: Callable[[Tensor], None], inputs: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
         half = (len(labels) + 1) // 2
-        self._stamp(inputs[:half])
+        stamp(inputs[:half])
         labels[:half] = self.label
         return inputs, labels
 

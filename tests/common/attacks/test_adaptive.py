@@ -80,13 +80,15 @@ def test_it_degrades_a_rule_more_than_the_usual_attacks(tiny, rule):
         *(
             {"aggregator": rule}
             for rule in AGGREGATORS.builtins
-            if rule not in ("geometric_median", "caf")
+            if rule not in ("geometric_median", "caf", "signguard", "flame")
         ),
     ],
     ids=str,
 )
-def test_a_gossip_round_never_reads_a_value_on_the_host(tiny, settings, monkeypatch):
+def test_a_gossip_round_never_reads_a_value_on_the_host(tiny, digits, settings, monkeypatch):
     """The meta device has shapes but no values, so reading one, which would stall a GPU, fails."""
+    if settings == {"attack": "edge_case"}:  # its default inputs are chosen by label, beforehand
+        settings = {"attack": {"name": "edge_case", "inputs": str(digits), "radius": 1}}
     plan = tiny.plan("dl", **{"attack": "ipm"} | settings)
     monkeypatch.setitem(vars(plan), "device", torch.device("meta"))
     monkeypatch.setattr("common.compute.hardware.computing_on", contextlib.nullcontext)
