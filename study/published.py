@@ -57,6 +57,8 @@ class Paper:
     """As many as the authors ran."""
     settings: dict[str, Any]
     cells: list[Cell]
+    differences: str = ""
+    """What the authors do otherwise, where that is known to move a cell."""
 
     def plans(self, cell: Cell, config: Config, seeds: int | None = None) -> list[Plan]:
         numbers = range(config.seed, config.seed + (seeds or self.seeds))
@@ -100,6 +102,11 @@ WU = Paper(
         _wu_cell("bridge", "sign_flip", 72.02),
         _wu_cell("ios", "sign_flip", 91.66),
     ],
+    differences=(
+        "The authors ran one seed, and their minibatch is 32 consecutive examples, where ours is "
+        "32 independent draws. That moves median and bridge by several points. With their starts "
+        "and minibatches, the cells that differ at seed 0 agree: see docs/reproduction.md."
+    ),
 )
 
 _IPM = {"partition": "by_class", "attack": "ipm", "epsilon": 0.1}
@@ -119,24 +126,12 @@ KARIMIREDDY = Paper(
     },
     cells=[
         Cell(
-            "median, mimic, iid",
-            {
-                "aggregator": "median",
-                "attack": {"name": "mimic", "warmup": 1},
-                "partition": "iid",
-                "train.momentum": 0,
-                "eval.every": 30,
-                "eval.samples": 10_000,
-            },
-            90.80,
-            0.12,
-            averaged_from=480,
-        ),
-        Cell(
             "centered_clipping, ipm, momentum",
             _IPM
             | {
-                "aggregator": {"name": "centered_clipping", "tau": 0.1, "iterations": 3},
+                # The code that logged this result clipped at 10 / (1 - momentum), which times lr
+                # is 1. Its later versions clip at 10.
+                "aggregator": {"name": "centered_clipping", "tau": 1.0, "iterations": 3},
                 "train.momentum": 0.9,
             },
             97.83,
@@ -160,6 +155,20 @@ KARIMIREDDY = Paper(
             },
             9.93,
             0.19,
+        ),
+        Cell(
+            "median, mimic, iid",
+            {
+                "aggregator": "median",
+                "attack": {"name": "mimic", "warmup": 1},
+                "partition": "iid",
+                "train.momentum": 0,
+                "eval.every": 30,
+                "eval.samples": 10_000,
+            },
+            90.80,
+            0.12,
+            averaged_from=480,
         ),
     ],
 )
@@ -232,7 +241,8 @@ def _judged(paper: Paper, ours: Mapping[str, np.ndarray]) -> Finding:
         f"A cell agrees within {TOLERANCE:g} points, or two of the authors' deviations. "
         f"All cells share: python -m {paper.setting}.main {as_overrides(paper.settings)}"
     )
-    return Finding(paper.title, verdict, [method], [table])
+    text = [method, paper.differences] if paper.differences else [method]
+    return Finding(paper.title, verdict, text, [table])
 
 
 def _figure(accuracy: float, deviation: float) -> str:
