@@ -106,10 +106,8 @@ class GossipPlan(Plan):
         if reached:
             require_few_edges(len(senders) / 2 + len(reached) * len(roster.byzantine))
             ours, theirs = np.meshgrid(roster.byzantine, reached)
-            receivers, senders = (
-                np.r_[receivers, ours.ravel(), theirs.ravel()],
-                np.r_[senders, theirs.ravel(), ours.ravel()],
-            )
+            receivers = np.r_[receivers, ours.ravel(), theirs.ravel()]
+            senders = np.r_[senders, theirs.ravel(), ours.ravel()]
         links = Links.between(len(roster.names), receivers, senders)
         if self.topology.target is not alone and not self.redraws:
             self._require_connected(links)

@@ -39,10 +39,8 @@ class Federation(Simulation):
         keep = not groups or self.defence.is_short(groups[0])
         if isinstance(self.defence.rule, FlowerStrategy):
             heard = (0, 0) if keep else (groups[0].n, self.defence.tolerance(groups[0]))
-            result, accepted = (
-                self.defence.rule.play(state.tracks[0].defence, grid, round, start, *heard),
-                None,
-            )
+            result = self.defence.rule.play(state.tracks[0].defence, grid, round, start, *heard)
+            accepted = None
         else:
             strategy = _SharedStrategy(self, state)
             result, accepted = play_round(strategy, grid, round, start, keep), strategy.accepted

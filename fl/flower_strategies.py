@@ -137,13 +137,8 @@ class FlowerStrategy(Aggregator):
 
     def _build(self, clients: int, f: int) -> flower.Strategy:
         if (clients, f) not in self._built:
-            target = self._chosen.target
             try:
-                strategy = (
-                    target
-                    if isinstance(target, flower.Strategy)
-                    else target(**self._options(clients, f))
-                )
+                strategy = self._chosen.target(**self._options(clients, f))
             except (TypeError, ValueError) as error:
                 raise InputError(f"{self.name} cannot be built: {error}") from error
             if not isinstance(strategy, flower.Strategy):

@@ -27,10 +27,8 @@ def downlink_of(schedule: Schedule, sizes: np.ndarray, start: int) -> Schedule:
     The honest updates are among its inputs, so that the attack knows them, but weigh nothing.
     """
     roster, honest = schedule.roster, np.array(schedule.roster.honest)
-    senders, strengths = (
-        np.append(honest, roster.server),
-        np.append(sizes[honest] / sizes.sum() * _NEXT_TO_NOTHING, 1),
-    )
+    senders = np.append(honest, roster.server)
+    strengths = np.append(sizes[honest] / sizes.sum() * _NEXT_TO_NOTHING, 1)
     return dataclasses.replace(
         schedule,
         roster=Roster((*roster.names, "server"), (*roster.byzantine, roster.server)),

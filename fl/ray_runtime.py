@@ -100,10 +100,8 @@ class _Actor:
         if "state" not in content:
             return RecordDict({"identity": ConfigRecord({"node": node})})
         federation, content = _federation_of(self), RecordDict(dict(content))
-        state, rank = (
-            _pop_state(content, federation.task.model.device),
-            federation.schedule.roster.ranks.get(node),
-        )
+        state = _pop_state(content, federation.task.model.device)
+        rank = federation.schedule.roster.ranks.get(node)
         clients = Clients(federation, state, federation.claims, None if rank is None else [rank])
         return _with_state(clients.reply(node, content), state)
 

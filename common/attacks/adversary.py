@@ -156,10 +156,8 @@ class Adversary:
                 known = {"seed": self.schedule.seed, "round": exchange.round}
                 inbox = Inbox.of(part, honest, pool, exchange.starts, **known)
             forge = type(self.attack).forge if is_built_in(self.attack) else forge_with_subclass
-            links, vectors = (
-                group.byzantine_links,
-                forge(self.attack, self._view(memory, acting, inbox, exchange, out)),
-            )
+            links = group.byzantine_links
+            vectors = forge(self.attack, self._view(memory, acting, inbox, exchange, out))
             if vectors.dim() == 3:  # one for each attacker
                 links = links.T if len(vectors) == 1 else links.reshape(-1, 1)
                 vectors = vectors.flatten(0, 1)
@@ -180,10 +178,8 @@ class Adversary:
                     0, keepdim=True
                 )
             else:
-                start, stream = (
-                    exchange.starts[rows].mean(0, keepdim=True),
-                    1 + wiring.roster.byzantine.index(node),
-                )
+                start = exchange.starts[rows].mean(0, keepdim=True)
+                stream = 1 + wiring.roster.byzantine.index(node)
                 message = self.imitator.train_on_pooled(
                     NodeMemory(memory["attack"]), [(node, "honest")], exchange, start, [stream]
                 )
@@ -285,10 +281,8 @@ def build_adversary(
         )
     )
 
-    imitator, omniscient = (
-        Imitator(task),
-        config.adversary.knowledge == "omniscient" or config.adversary.server,
-    )
+    imitator = Imitator(task)
+    omniscient = config.adversary.knowledge == "omniscient" or config.adversary.server
     beliefs = None
     if not omniscient and not schedule.has_server:
         beliefs = GossipBeliefs(imitator, copy_of_defence(schedule))

@@ -1,6 +1,7 @@
 """A backdoor without a trigger: inputs that no honest node holds get the attacker's label."""
 
 import functools
+from typing import Any
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -50,7 +51,7 @@ class EdgeCase(Backdoor):
         if radius is None:
             return None
 
-        def into_ball(models: Tensor, rows: int | slice) -> Tensor:
+        def into_ball(models: Tensor, rows: Any) -> Tensor:
             lengths = torch.linalg.vector_norm(models - start[rows], dim=-1, keepdim=True)
             return torch.lerp(start[rows], models, clip_factors(lengths, radius))
 

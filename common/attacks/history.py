@@ -98,7 +98,9 @@ def _last_step(view: View) -> Tensor:
     honest, steps = view.honest, []
     for node, start in zip(honest.ids, honest.start, strict=True):
         entry = view.memory.of(node)
-        round, model = entry.get("seen", (honest.round, start))
-        steps.append((start - model) / max(1, honest.round - round))
-        entry["seen"] = honest.round, start.clone()
+        round, model = entry.get("seen", (None, start))
+        if round != honest.round:  # else this is a further gossip step
+            elapsed = 1 if round is None else honest.round - round
+            entry |= {"seen": (honest.round, start.clone()), "step": (start - model) / elapsed}
+        steps.append(entry["step"])
     return torch.stack(steps)

@@ -95,10 +95,8 @@ class GossipBeliefs:
             rows = upload(unseen, updates.device)
             updates.index_copy_(0, rows, guesses[rows])
             starts = results.index_copy(0, rows, latest.expand(len(rows), -1))
-        memory["starts"], memory["latest"] = (
-            starts,
-            heard.mean(0, keepdim=True) if len(seen) else latest,
-        )
+        memory["starts"] = starts
+        memory["latest"] = heard.mean(0, keepdim=True) if len(seen) else latest
         return dataclasses.replace(believed, starts=starts), updates
 
     def replay(self, memory: dict, exchange: Exchange, messages: Messages) -> None:

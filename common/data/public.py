@@ -113,11 +113,9 @@ class Download(Source):
 
     def _advice(self, kind: Any, root: Path, download: bool, error: Exception) -> str:
         if hasattr(kind, "resources"):
-            files, url, folder = (
-                [name for name, _ in kind.resources],
-                kind.mirrors[0],
-                root / kind.__name__ / "raw",
-            )
+            files = [name for name, _ in kind.resources]
+            url = kind.mirrors[0]
+            folder = root / kind.__name__ / "raw"
         else:
             files, url, folder = [kind.filename], kind.url, root
         cause = " ".join(str(error).split()) if download else f"{root} cannot be written to"

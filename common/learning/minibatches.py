@@ -46,10 +46,8 @@ class Minibatches:
 
     def epochs(self, row: int, round: int) -> Tensor:
         """[steps, batch size] shuffled passes. A pass's last batch is filled from its start."""
-        shard, rng = (
-            self._shards[row],
-            stream(self.seed, f"{self.purpose} epochs", self.nodes[row], round),
-        )
+        shard = self._shards[row]
+        rng = stream(self.seed, f"{self.purpose} epochs", self.nodes[row], round)
         shape = math.ceil(len(shard) / self._size), self._size
         passes = [
             np.resize(rng.permutation(shard), shape) for _ in range(self._train.local_epochs or 1)

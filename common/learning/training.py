@@ -47,7 +47,6 @@ class Trainer:
         self.optimizer = optimizer_of(
             config.train, model.layout.sizes[: model.layout.trained_tensors]
         )
-        self._all_passes = self._passes(range(len(batches.nodes)))
 
     def init(self) -> OptimizerState:
         weights = self.model.initial[: self.model.trained_size]
@@ -198,6 +197,10 @@ class Trainer:
             return [functools.partial(batches.examples, each) for each in indices]
         poisoned = [_poisoned(poison, *batches.examples(each)) for each in indices]
         return [functools.partial(poisoned.__getitem__, step) for step in range(len(poisoned))]
+
+    @functools.cached_property
+    def _all_passes(self) -> list[_Pass]:
+        return self._passes(range(len(self.batches.nodes)))
 
     def _passes(self, rows: Sequence[int]) -> list[_Pass]:
         model = self.model

@@ -182,10 +182,8 @@ class _Loop:
             timed = state.models.is_cpu or saving or recorder.is_due(state)
             if timed:
                 hardware.synchronize(self._plan.device)
-                count, seconds = (
-                    state.round - len(history.round_seconds),
-                    time.perf_counter() - clock,
-                )
+                count = state.round - len(history.round_seconds)
+                seconds = time.perf_counter() - clock
                 history.round_seconds += [seconds / count] * count
                 clock = time.perf_counter()
             accuracy = None
@@ -205,10 +203,8 @@ class _Loop:
                 clock = time.perf_counter()
 
     def _model_files(self) -> Iterator[tuple[str, bytes]]:
-        model, steps = (
-            self._simulation.task.model,
-            self._state.round * self._simulation.task.steps_per_round,
-        )
+        model = self._simulation.task.model
+        steps = self._state.round * self._simulation.task.steps_per_round
         for name, row in zip(self._plan.roster.honest_names, self._state.models, strict=True):
             yield model_file(name), safetensors.torch.save(model.state_dict(row, steps))
 

@@ -64,7 +64,7 @@ def test_a_claimed_size_takes_over_fedavg_but_not_the_shared_mean(tiny):
         ({"strategy": "krum", "strategy__num_malicious_nodes": 4}, r"2f \+ 3 = 11"),
         ({"strategy": "fedmedian", "attack": "non_finite"}, "pass NaN on"),
         ({"strategy": "fedtrimmedavg", "strategy__beta": 0.1}, r"int\(0.1 x 9\) = 0"),
-        ({"strategy": FedAvg(fraction_train=0.5)}, "set network.participation"),
+        ({"strategy": lambda: FedAvg(fraction_train=0.5)}, "set network.participation"),
         ({"strategy": "flwr.serverapp.strategy.FedProx"}, "own client code"),
     ],
 )

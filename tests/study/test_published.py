@@ -25,8 +25,8 @@ def test_every_cell_runs_and_differs_from_the_others(tiny, digits, name):
 
 def test_the_two_castles_lack_only_the_links_between_twins(tiny, digits):
     paper = shortened(WU, digits)
-    run = paper.plans(paper.cells[0], tiny.config())[0].simulation()
-    assert sorted(map(sorted, nx.complement(run.graph).edges)) == [[n, n + 6] for n in range(6)]
+    graph = paper.plans(paper.cells[0], tiny.config())[0].graph()
+    assert sorted(map(sorted, nx.complement(graph).edges)) == [[n, n + 6] for n in range(6)]
 
 
 def test_each_cell_gets_as_many_seeds_as_its_authors_ran(tiny, digits):

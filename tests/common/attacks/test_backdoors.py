@@ -15,6 +15,7 @@ from common.data.own import Arrays, Images
 from common.data.public import Mnist
 from common.data.table import Table
 from common.errors import InputError, NotApplicable
+from common.network.exchange import Exchange
 
 
 def arrays(folder, shape, name="data.npz"):
@@ -28,7 +29,8 @@ def steps_sent(run):
     """In the first round, by sender and receiver."""
     wiring, start = run.attacked, run.models[0]
     starts = run.models[:1] if wiring.has_server else run.models
-    forged = run.simulation.adversary.forge(run.state.adversary, 0, starts, run.models)
+    memory = run.state.tracks[0].adversary
+    forged = run.simulation.adversary.forge(memory, Exchange(0, starts), run.models)
     return {
         (wiring.senders[link], wiring.receivers[link]): message - start
         for links, vectors in forged

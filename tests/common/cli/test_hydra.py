@@ -153,7 +153,7 @@ def test_a_data_folder_beside_a_file_of_settings_is_no_config(cells, write, tmp_
 
 
 def test_the_released_version_s_config_still_composes(cells, request):
-    (folder,) = request.config.rootpath.glob("tests/format_1/*")
+    (folder,) = request.config.rootpath.glob("tests/format_1/dl-*")
     (cell,) = cells("--config-dir", folder, "--config-name", "config")
     assert Config.parse(cell) == Config.parse(yaml.safe_load((folder / "config.yaml").read_text()))
 
@@ -164,7 +164,7 @@ def test_the_released_version_s_config_still_composes(cells, request):
         ("attack=no", "attack=noisy attack=non_finite attack=none"),
         ("-m +experiment=s", "+experiment=sandtrap +experiment=state_override"),
         ("aggregator=scclip aggregator.t", "aggregator.tau="),
-        ("train.l", "train.local_steps= train.lr="),
+        ("train.l", "train.local_epochs= train.local_steps= train.lr="),
     ],
 )
 def test_completion(cli, monkeypatch, typed, offered):

@@ -10,11 +10,9 @@ from tests.common.data.loading import assert_same, load
 
 def test_images_and_arrays_agree(tmp_path):
     rng = np.random.default_rng(0)
-    pixels, labels, sites = (
-        rng.integers(0, 256, (40, 6, 6, 3), np.uint8),
-        np.tile(np.repeat(["cat", "dog"], 10), 2),
-        np.repeat(["a", "b"], 20),
-    )
+    pixels = rng.integers(0, 256, (40, 6, 6, 3), np.uint8)
+    labels = np.tile(np.repeat(["cat", "dog"], 10), 2)
+    sites = np.repeat(["a", "b"], 20)
     for number, (image, label, site) in enumerate(zip(pixels, labels, sites, strict=True)):
         (tmp_path / site / label).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(tmp_path / site / label / f"{number:02}.PNG")

@@ -38,11 +38,9 @@ class Recurrent(nn.Module):
 
 
 def tied_and_frozen():
-    first, second, frozen = (
-        nn.Linear(64, 64),
-        nn.Linear(64, 64),
-        nn.Linear(64, 10).requires_grad_(False),
-    )
+    first = nn.Linear(64, 64)
+    second = nn.Linear(64, 64)
+    frozen = nn.Linear(64, 10).requires_grad_(False)
     second.weight = first.weight
     return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.BatchNorm1d(64), frozen)
 
