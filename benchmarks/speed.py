@@ -4,6 +4,7 @@ Each ratio is ours over the baseline's, measured back to back. Use a quiet Linux
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -159,6 +160,21 @@ def scale() -> None:
         )
 
 
+def changing_networks() -> None:
+    changes = ("network.participation=0.5", "network.loss=0.2", "topology=random_peers")
+    for model, nodes, rule in itertools.product(("linear", "mlp"), (9, 100), ("mean", "median")):
+        rounds = 5000 // nodes
+        run = [f"model={model}", f"nodes={nodes}", f"aggregator={rule}", f"rounds={rounds}"]
+        run += ["topology=regular", "attack=noisy", f"eval.every={rounds}"]
+        static, *changed = (
+            product("dl", *run, change).summary["ms_per_round"] for change in ("seed=0", *changes)
+        )
+        ratios = (
+            f"{change} {ms / static:.2f}" for change, ms in zip(changes, changed, strict=True)
+        )
+        print(f"Over a static round, {nodes} x {model}, {rule}: {', '.join(ratios)}")
+
+
 def adaptive() -> None:
     for setting, topology in (("fl", "complete"), ("dl", "complete"), ("dl", "torus")):
         slowdowns = []
@@ -213,6 +229,7 @@ def main() -> None:
     arguments = parser.parse_args()
     ratios(arguments.baseline, arguments.data, arguments.repeats)
     scale()
+    changing_networks()
     adaptive()
     overheads()
 

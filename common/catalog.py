@@ -37,7 +37,7 @@ class Chosen:
     def __call__(self, *args: Any, **supplied: Any) -> Any:
         return self.target(*args, **self.options, **supplied)
 
-    @property
+    @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         is_built = not (inspect.isclass(self.target) or inspect.isroutine(self.target))
         return {} if is_built else parameters_of(self.target)

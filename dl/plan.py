@@ -12,7 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from common.errors import InputError, NotApplicable, listing
 from common.network.wiring import Links
-from common.run.plan import Plan, chosen_from
+from common.run.plan import Plan
+from common.run.setup import chosen_from
 from common.streams import seed_for, seeded_globals
 from dl.gossip import Gossip
 from dl.topologies import TOPOLOGIES, Peers, alone, dumbbell, require_few_edges
@@ -38,11 +39,8 @@ class GossipPlan(Plan):
     def graph(self, round: int = 0) -> nx.Graph:
         """Over node ids, without self-loops. A directed edge points to the node that hears."""
         links = self._heard(round)
-        pairs = {
-            (a, b)
-            for a, b in zip(links.senders.tolist(), links.receivers.tolist(), strict=True)
-            if a != b
-        }
+        ends = zip(links.senders.tolist(), links.receivers.tolist(), strict=True)
+        pairs = {(a, b) for a, b in ends if a != b}
         is_directed = any((b, a) not in pairs for a, b in pairs)
         graph = nx.empty_graph(len(self.roster.names), nx.DiGraph if is_directed else nx.Graph)
         graph.add_edges_from(sorted(pairs))
@@ -116,11 +114,8 @@ class GossipPlan(Plan):
     def _ends_among(self, members: Sequence[int], names: Sequence[str], round: int) -> Ends:
         by_name = {names[node]: node for node in members}
         if self.graph_file:
-            pairs = [
-                (by_name[a], by_name[b])
-                for a, b in self.graph_file.weights
-                if {a, b} <= by_name.keys()
-            ]
+            among = (pair for pair in self.graph_file.weights if by_name.keys() >= set(pair))
+            pairs = [(by_name[a], by_name[b]) for a, b in among]
             receivers, senders = np.array(pairs, int).reshape(-1, 2).T
             return receivers, senders
         made = self._made_by_the_topology(len(members), round)
@@ -144,11 +139,8 @@ class GossipPlan(Plan):
         if isinstance(made, nx.Graph):
             return made
         # A matrix or a dictionary of neighbours can be one-sided. A list of links cannot.
-        return (
-            nx.DiGraph(made)
-            if isinstance(made, Mapping) or hasattr(made, "shape")
-            else nx.Graph(made)
-        )
+        may_be_directed = isinstance(made, Mapping) or hasattr(made, "shape")
+        return nx.DiGraph(made) if may_be_directed else nx.Graph(made)
 
     @cached_property
     def _topology_seed(self) -> int:
@@ -202,6 +194,5 @@ class GossipPlan(Plan):
 def _ends(graph: nx.Graph, ids: Any) -> Ends:
     heard = graph.pred if graph.is_directed() else graph.adj
     receivers = np.repeat([ids[node] for node in heard], [len(others) for others in heard.values()])
-    return receivers.astype(int), np.array(
-        [ids[other] for others in heard.values() for other in others], int
-    )
+    senders = [ids[other] for others in heard.values() for other in others]
+    return receivers.astype(int), np.array(senders, int)

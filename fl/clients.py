@@ -47,10 +47,8 @@ class Clients:
         contents = [
             self._received.get(self.roster.honest[rank], some) for rank in trainer.batches.nodes
         ]
-        broadcast = all(content is some for content in contents)
-        rows = self._rows(
-            [content["arrays"] for content in (contents[:1] if broadcast else contents)]
-        )
+        records = [content["arrays"] for content in contents]
+        rows = self._rows(records[:1] if all(content is some for content in contents) else records)
         starts = rows.expand(len(contents), -1).chunk(len(state.tracks), dim=1)
         updates = joined(simulation.local_update(state, starts, trainer, active)).cpu()
         return {node: updates[0 if self._ranks else ranks[node]] for node in self._received}
@@ -59,19 +57,18 @@ class Clients:
         """All compute the same messages from the same view, and so collude without talking."""
         simulation, state, count = self._simulation, self.state, len(self.state.tracks)
         assert simulation.adversary is not None
-        start, updates = self._rows([content["arrays"]]), [None] * count
+        start = self._rows([content["arrays"]])
+        updates: Sequence[Tensor | None] = [None] * count
         if simulation.adversary.omniscient:
             names = (f"update {rank}" for rank in range(len(self.roster.honest)))
-            updates = self._rows([content.get(name, content["arrays"]) for name in names]).chunk(
-                count, 1
-            )  # type: ignore[assignment]
+            shown = [content.get(name, content["arrays"]) for name in names]
+            updates = self._rows(shown).chunk(count, 1)
         senders, starts = simulation.schedule[state.round].wiring.senders, start.chunk(count, 1)
         messages = {node: [each[0] for each in starts] for node in self.roster.byzantine}
         for position, track in enumerate(state.tracks):
             exchange = simulation.exchange_of(track, state.round, starts[position], starts[0])
-            for links, vectors in simulation.adversary.forge(
-                track.adversary, exchange, updates[position]
-            ):
+            forged = simulation.adversary.forge(track.adversary, exchange, updates[position])
+            for links, vectors in forged:
                 for row, vector in zip(links, vectors, strict=True):
                     for node in senders[row].tolist():
                         messages[node][position] = vector

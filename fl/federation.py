@@ -59,9 +59,8 @@ class Federation(Simulation):
     def _grid(self, state: State) -> AdversarialGrid:
         def late(node: int, age: int) -> RecordDict:
             rank = self.schedule.roster.ranks[node]
-            return reply_with(
-                joined([it.in_flight[age - 1][rank] for it in state.tracks]), self.claims[node]
-            )
+            update = joined([track.in_flight[age - 1][rank] for track in state.tracks])
+            return reply_with(update, self.claims[node])
 
         ask = self.runtime.connect(Clients(self, state, self.claims))
         malicious_clients = None if self.task.config.adversary.server else self.adversary
@@ -75,11 +74,10 @@ class Federation(Simulation):
 
     def _share_heard(self, round: int) -> float:
         """SCAFFOLD moves its control variate only by the share of the clients that it heard."""
-        everyone = (
-            self.schedule.full if self.schedule.is_attacked(round) else self.schedule.honest
-        ).wiring
+        schedule = self.schedule
+        everyone = (schedule.full if schedule.is_attacked(round) else schedule.honest).wiring
         return float(
-            everyone.weights[np.isin(everyone.senders, self.schedule[round].wiring.senders)].sum()
+            everyone.weights[np.isin(everyone.senders, schedule[round].wiring.senders)].sum()
         )
 
     def run(self, rounds: Callable[[Simulation], None]) -> None:
@@ -99,9 +97,8 @@ class _SharedStrategy(RobustStrategy):
     def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
         simulation, state = self._simulation, self._state
         wiring, results = simulation.schedule[round].wiring, []
-        for track, replies in zip(
-            state.tracks, updates.to(state.models).chunk(len(state.tracks), 1), strict=True
-        ):
+        by_track = updates.to(state.models).chunk(len(state.tracks), 1)
+        for track, replies in zip(state.tracks, by_track, strict=True):
             exchange = simulation.exchange_of(track, round, track.values[:1], state.models[:1])
             uplink = Messages.of_replies(wiring, replies.contiguous())
             results.append(simulation.defence.aggregate(track.defence, uplink, exchange))

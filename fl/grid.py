@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -145,15 +144,12 @@ class AdversarialGrid(SynchronousGrid):
             wiring.roster.ranks[n]: dict(it.content["arrays"]) for n, it in fresh.items()
         }
         fresh |= self._forged(sent[self._honest[0]].content)
-        ages = np.zeros_like(wiring.senders) if wiring.ages is None else wiring.ages
-        return [
-            Message(
-                self._late(node, age), reply_to=Message(RecordDict(), address_of(node), "train")
-            )
-            if age
-            else fresh[node]
-            for node, age in zip(wiring.senders.tolist(), ages.tolist(), strict=True)
-        ]
+        heard = wiring.senders.tolist()
+        for node, age in zip(heard, () if wiring.ages is None else wiring.ages, strict=False):
+            if age:
+                request = Message(RecordDict(), address_of(node), "train")
+                fresh[node] = Message(self._late(node, age), reply_to=request)
+        return [fresh[node] for node in heard]
 
     def _forged(self, content: RecordDict) -> dict[int, Message]:
         """They watch from the first round, also while the server does not hear them."""

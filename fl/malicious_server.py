@@ -47,15 +47,11 @@ class MaliciousServer(Federation):
         assert self.adversary is not None
         if not self.adversary.schedule.is_attacked(state.round):
             return super()._train_and_aggregate(state)
-        grid, ranks = self._grid(state), self.schedule.roster.ranks
-        grid.send_and_receive(
-            Message(
-                RecordDict({"arrays": to_record(state.models[ranks[node_at(address)]])}),
-                address,
-                "train",
-            )
-            for address in grid.get_node_ids()
-        )
+        grid, ranks, downlink = self._grid(state), self.schedule.roster.ranks, []
+        for address in grid.get_node_ids():
+            model = to_record(state.models[ranks[node_at(address)]])
+            downlink.append(Message(RecordDict({"arrays": model}), address, "train"))
+        grid.send_and_receive(downlink)
         (updates,), exchange = self._updates(state, grid), Exchange(state.round, state.models)
         messages = Messages.of_updates(self.adversary.schedule[state.round].wiring, updates)
         messages.add(self.adversary.forge(state.tracks[0].adversary, exchange, updates))

@@ -14,7 +14,8 @@ from common.learning.task import Task
 from common.network.channels import Channel
 from common.network.schedule import Schedule
 from common.network.wiring import Links
-from common.run.plan import Plan, chosen_from
+from common.run.plan import Plan
+from common.run.setup import chosen_from
 from fl.clients import LocalRuntime, Runtime
 from fl.federation import Federation
 from fl.flower_strategies import STRATEGIES, FlowerStrategy, shared
@@ -74,12 +75,8 @@ class FederatedPlan(Plan):
 
     def schedule(self, links: Any) -> Schedule:
         """Beside a malicious server, the Byzantine clients are absent."""
-        schedule = super().schedule(links)
-        return (
-            dataclasses.replace(schedule, adversary_joins=None)
-            if self.config.adversary.server
-            else schedule
-        )
+        schedule, absent = super().schedule(links), self.config.adversary.server
+        return dataclasses.replace(schedule, adversary_joins=None) if absent else schedule
 
     def _new_adversary(self, task: Task, schedule: Schedule) -> Adversary:
         if not self.config.adversary.server:
@@ -90,15 +87,8 @@ class FederatedPlan(Plan):
                 "combined with network.loss, network.delay or gradient tracking."
             )
         downlink = downlink_of(schedule, self.node_weights(), self.config.adversary.start)
-        return build_adversary(
-            self._new_attack(),
-            self.attack.name,
-            task,
-            downlink,
-            downlink,
-            Channel(),
-            lambda _: ADOPT,
-        )
+        attack, name = self._new_attack(), self.attack.name
+        return build_adversary(attack, name, task, downlink, downlink, Channel(), lambda _: ADOPT)
 
     def _flower_s_strategy(self) -> FlowerStrategy | None:
         if self.strategy.target is shared:
@@ -114,9 +104,8 @@ class FederatedPlan(Plan):
                 "train.init_std gives each node its own start, but in FL all start from the "
                 "server's model. Unset it, or run python -m dl.main."
             )
-        runtime: Runtime = (
-            RayRuntime(self.portable()) if self.config.runtime == "ray" else LocalRuntime()
-        )
+        on_ray = self.config.runtime == "ray"
+        runtime: Runtime = RayRuntime(self.portable()) if on_ray else LocalRuntime()
         if self.uses_flower_s_strategy and self.config.algorithm != "plain":
             raise NotApplicable(
                 f"strategy={self.strategy.name} knows nothing of a second vector. For SCAFFOLD, "
@@ -138,20 +127,12 @@ class FederatedPlan(Plan):
         if self.attacked and self.config.adversary.server:
             nodes, start = settings["adversary"]["nodes"], self.config.adversary.start
             settings["adversary"] = {"nodes": nodes, "server": True, "start": start}
-        if self.strategy.target is not shared and not self.uses_flower_s_strategy:
-            settings["strategy"] = {
-                "name": self.strategy.name,
-                **self._strategy_options,
-                **self.strategy.digests(),
-            }
-        elif self.uses_flower_s_strategy:
+        if self.strategy.target is not shared:
+            name, digests = self.strategy.name, self.strategy.digests()
+            settings["strategy"] = {"name": name, **self._strategy_options, **digests}
+        if self.uses_flower_s_strategy:
             del settings["aggregator"], settings["pre"], settings["mixing"]
-            strategy = {
-                "name": self.strategy.name,
-                **self._strategy_options,
-                **self.strategy.digests(),
-            }
-            settings["strategy"] = strategy | ({"f": self.f} if self.uses_f else {})
+            settings["strategy"] |= {"f": self.f} if self.uses_f else {}
             if self.attacked:
                 settings["adversary"]["claimed_examples"] = self.config.adversary.claimed_examples
         return settings

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits
 
 from common.compute import hardware
@@ -22,6 +23,14 @@ KINDS = {"fl": FederatedPlan, "dl": GossipPlan}
 @pytest.fixture(autouse=True)
 def in_the_checkout(monkeypatch):
     monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture(autouse=True)
+def threads(request, monkeypatch):
+    """One, as the workers already fill the cores, unless the test is marked `threaded`."""
+    count = 2 if request.node.get_closest_marker("threaded") else 1
+    monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+    torch.set_num_threads(count)
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,8 @@ class Aggregator(Stage):
     reads_data = False
     reads_senders = False
     trains_root = False
+    by_weight = False
+    """It works on any number of inputs, and one without weight makes no difference to it."""
     batches_queries = True
     """An adversary's query may present many candidates at once, each as a receiver."""
     _calls = 0  # on a plain tensor. It stands in for the seed, so that each call draws anew.
@@ -134,6 +136,7 @@ class Aggregator(Stage):
 class Mean(Aggregator):
     """The weighted mean: no defence."""
 
+    by_weight = True
     personal = False
     sees = "distances"
     stateful = False

@@ -30,6 +30,9 @@ class SCClip(Aggregator):
     def uses_f(self) -> bool:
         return self.tau == "adaptive"
 
+    def __post_init__(self) -> None:
+        self.by_weight = not self.uses_f
+
     def shortfall(self, n: int, f: int) -> str | None:
         short = self.uses_f and n <= f
         return f"SCClip with tau=adaptive needs at least f + 1 = {f + 1}" if short else None
@@ -99,6 +102,7 @@ class CenteredClipping(Aggregator):
 
     tau: Positive = 1.0
     iterations: Count = 1
+    by_weight = True
     sees = "distances"
 
     def aggregate(self, inbox: Inbox) -> Output:

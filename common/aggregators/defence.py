@@ -55,8 +55,8 @@ class Defence:
 
     def aggregate(self, memory: dict, messages: Messages, exchange: Exchange) -> Aggregate:
         """By row. A receiver that is absent or short of inputs keeps its own update."""
-        pool = Pool(messages.vectors)
-        groups = [group for group in messages.wiring.groups if not self.is_short(group)]
+        pool, wiring = Pool(messages.vectors), messages.wiring
+        groups = [group for group in self.groups_in(wiring) if not self.is_short(group)]
         results = []
         for group in groups:
             rows = messages.rows[group.links]
@@ -68,21 +68,22 @@ class Defence:
             accepted = None if accepted is None else accepted.expand(count)
             results.append(Aggregate(models.expand(count, -1), accepted))
 
-        own = exchange.starts if messages.wiring.has_server else messages.updates
+        own = exchange.starts if wiring.has_server else messages.updates
         served = sum(len(group.ids) for group in groups)
         if len(groups) == 1 and served == len(own):
             return results[0]
-        models = (
-            own.new_empty(own.shape)
-            if served == len(own)
-            else own.clone(memory_format=torch.contiguous_format)
-        )
+        models = own.new_empty(own.shape)
+        if served < len(own):
+            models.copy_(own)
         for group, result in zip(groups, results, strict=True):
             models.index_copy_(0, group.rows, result.models)
         if not groups or (accepted := _accepted(results)) is None:
             return Aggregate(models, None)
         receivers = torch.cat([group.rows for group in groups])
         return Aggregate(models, accepted.new_zeros(len(own)).index_copy_(0, receivers, accepted))
+
+    def groups_in(self, wiring: Wiring) -> list[Group]:
+        return wiring.padded_groups if self.rule.by_weight and not self.pre else wiring.groups
 
     def inbox(
         self, memory: dict, group: Group, messages: Messages, pool: Pool, exchange: Exchange

@@ -23,36 +23,11 @@ from common.attacks.steering import Dissensus, Isolation, Noisy, Sandtrap, Spect
 from common.catalog import Catalog, Chosen
 
 __all__ = [
-    "ALIE",
-    "ATTACKS",
-    "DBA",
-    "IPM",
-    "ROP",
-    "Adaptive",
-    "Attack",
-    "Backdoor",
-    "Dissensus",
-    "EdgeCase",
-    "Fang",
-    "Gaussian",
-    "Isolation",
-    "LabelFlip",
-    "Mimic",
-    "MinMax",
-    "MinSum",
-    "Neurotoxin",
-    "Noisy",
-    "NonFinite",
-    "PoisonedFL",
-    "Sandtrap",
-    "ScaledAttack",
-    "Scene",
-    "SignFlip",
-    "Spectral",
-    "StateOverride",
-    "View",
-    "build_attack",
-]
+    "ALIE", "ATTACKS", "DBA", "IPM", "ROP", "Adaptive", "Attack", "Backdoor", "Dissensus",
+    "EdgeCase", "Fang", "Gaussian", "Isolation", "LabelFlip", "Mimic", "MinMax", "MinSum",
+    "Neurotoxin", "Noisy", "NonFinite", "PoisonedFL", "Sandtrap", "ScaledAttack", "Scene",
+    "SignFlip", "Spectral", "StateOverride", "View", "build_attack",
+]  # fmt: skip
 
 
 class NoAttack(Attack):

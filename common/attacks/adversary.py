@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,9 +17,7 @@ from common.attacks.base import Attack, Scene, View
 from common.attacks.knowledge import GossipBeliefs, Imitator
 from common.attacks.plugin import forge_with_subclass
 from common.attacks.probe import Replica
-from common.data.extra import read_extra
 from common.errors import NotApplicable
-from common.learning.optimizers import learning_rate
 from common.learning.task import Task
 from common.network.channels import Channel
 from common.network.exchange import Exchange
@@ -103,7 +100,7 @@ class Adversary:
     def _faced_wiring(self, exchange: Exchange) -> Wiring:
         """Only an omniscient adversary learns which of the others' messages are lost or late."""
         wiring = self.faced.exchange(exchange.round, exchange.number).wiring
-        if self.omniscient and all(group.n > group.byzantine_count for group in wiring.groups):
+        if self.omniscient and not (wiring.has_server and wiring.from_byzantine.all()):
             return wiring
         return self.faced.as_planned[exchange.round].wiring  # which has an honest input to go by
 
@@ -174,9 +171,8 @@ class Adversary:
             links = np.flatnonzero(wiring.senders == node)
             rows = upload(wiring.roster.rows[wiring.receivers[links]], wiring.device)
             if exchange.number:  # a further gossip step, in which nobody trains
-                message = (honest.updates if wiring.has_server else honest.updates[rows]).mean(
-                    0, keepdim=True
-                )
+                heard = honest.updates if wiring.has_server else honest.updates[rows]
+                message = heard.mean(0, keepdim=True)
             else:
                 start = exchange.starts[rows].mean(0, keepdim=True)
                 stream = 1 + wiring.roster.byzantine.index(node)
@@ -194,22 +190,22 @@ class Adversary:
         for links, vectors in forged:
             rows = wiring.roster.rows[wiring.receivers[links]].reshape(len(vectors), -1)
             starts = exchange.starts[upload(rows[:, 0], wiring.device)]
-            encoded.append(
-                Forged(links, starts + self.channel.conform(vectors - starts, exchange.round))
-            )
+            steps = self.channel.conform(vectors - starts, exchange.round)
+            encoded.append(Forged(links, starts + steps))
         return encoded
 
     def _calls(self, wiring: Wiring) -> list[tuple[Group, Group]]:
         """For each call of the attack, the receivers that it is for, and those that it is shown."""
         personal = self.attack.personal or (self.defence and self.defence.personal)
-        calls = []
-        for group in wiring.groups:
+        is_large, calls = self.attack.pairwise or self.attack.queries_rule, []
+        for group in (
+            wiring.padded_groups if self.attack.by_weight and not is_large else wiring.groups
+        ):
             if not group.byzantine_count:
                 continue
             if group.hear_the_same and not personal:
                 calls.append((group, group.first))
             else:
-                is_large = self.attack.pairwise or self.attack.queries_rule
                 calls += [(part, part) for part in (group.parts if is_large else [group])]
         return calls
 
@@ -253,33 +249,18 @@ def build_adversary(
     copy_of_defence: Callable[[Schedule], Defence],
 ) -> Adversary:
     """Refuses an attack that cannot be made here."""
-    config, wiring = task.config, schedule.full.wiring
+    config = task.config
     if faced.has_server and not attack.has_fl_form:
-        why = (
-            "In FL there is only the server"
-            if faced is schedule
-            else "adversary.consistent=true forbids that"
-        )
+        why = "In FL there is only the server"
+        if faced is not schedule:
+            why = "adversary.consistent=true forbids that"
         raise NotApplicable(
             f"attack={name} has no FL form: it needs a different message for each receiver's "
             f"own model. {why}. Run it with python -m dl.main, inconsistently."
         )
-    if not wiring.exposed and not schedule.redraws:
+    if not schedule.full.wiring.exposed and not schedule.redraws:
         raise NotApplicable("The adversary has no honest neighbour. Set attack=none, or link it.")
-    rounds, classes = range(config.adversary.start, config.rounds), len(task.data.classes)
-    attack.prepare(
-        Scene(
-            faced.full.wiring,
-            task.model,
-            task.data.train,
-            classes,
-            task.fresh_model,
-            rounds,
-            functools.partial(learning_rate, config.train, rounds=config.rounds),
-            functools.partial(read_extra, task.data),
-            faced.redraws,
-        )
-    )
+    attack.prepare(Scene.of(task, faced))
 
     imitator = Imitator(task)
     omniscient = config.adversary.knowledge == "omniscient" or config.adversary.server

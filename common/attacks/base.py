@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -14,10 +14,14 @@ from common.aggregators.inbox import Inbox
 from common.attacks.probe import Probe, Replica
 from common.config import Finite
 from common.data import Split
+from common.data.extra import read_extra
 from common.learning.flat import FlatModel
 from common.learning.objectives import Loss
+from common.learning.optimizers import learning_rate
+from common.learning.task import Task
 from common.learning.training import Poison, Projection
 from common.network.node_memory import NodeMemory
+from common.network.schedule import Schedule
 from common.network.wiring import Wiring
 from common.plugins.calling import reset_declarations
 
@@ -46,6 +50,21 @@ class Scene:
     """A file's training and test inputs, scaled as the pooled data."""
     redrawn: bool
     """The graph changes, and `wiring` is only the first round's."""
+
+    @classmethod
+    def of(cls, task: Task, schedule: Schedule) -> "Scene":
+        config = task.config
+        return cls(
+            schedule.full.wiring,
+            task.model,
+            task.data.train,
+            len(task.data.classes),
+            task.fresh_model,
+            range(config.adversary.start, config.rounds),
+            partial(learning_rate, config.train, rounds=config.rounds),
+            partial(read_extra, task.data),
+            schedule.redraws,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,11 +139,13 @@ class Attack:
     """False if receivers with the same honest inputs always get the same message."""
     pairwise = False
     """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
+    by_weight = False
+    """In DL, an honest input without weight makes no difference to it."""
     note = ""
     """Shown in the run's header."""
 
     def __init_subclass__(cls) -> None:
-        reset_declarations(cls, Attack, "personal")
+        reset_declarations(cls, Attack, "personal", "by_weight")
 
     def __call__(self, honest: Tensor, *, start: Tensor | None = None, count: int = 1) -> Tensor:
         """The `[d]` message that `count` Byzantine clients add to `[n, d]` honest updates."""

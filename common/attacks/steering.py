@@ -26,6 +26,7 @@ class Noisy(ScaledAttack):
 
     default_epsilon = 0.05
     strongest = 1.0
+    by_weight = True
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:
         noise = uniform(view.update, view.honest.seed, "attack", view.honest.round)
@@ -39,6 +40,7 @@ class StateOverride(Attack):
     target: Name = "zeros"
     """zeros, random, or a safetensors file."""
     personal = False
+    by_weight = True
 
     def prepare(self, scene: Scene) -> None:
         self._target = target_model(self.target, scene)
@@ -54,6 +56,7 @@ class StateOverride(Attack):
 class Isolation(Attack):
     """Cancels all that each neighbour hears, so that it trains alone (Wu, Chen and Ling, 2023)."""
 
+    by_weight = True
     has_fl_form = False
 
     def forge(self, view: View) -> Tensor:
@@ -65,6 +68,7 @@ class Sandtrap(Attack):
     """Isolates one victim, and sends the others the mean of the rest (Raynal et al., 2023)."""
 
     victim: Name | None = None
+    by_weight = True
     has_fl_form = False
 
     def prepare(self, scene: Scene) -> None:
@@ -102,6 +106,7 @@ class Sandtrap(Attack):
 class Dissensus(ScaledAttack):
     """own - e (the honest pull) / b: pushes each receiver away from its neighbours (He et al.)."""
 
+    by_weight = True
     has_fl_form = False
 
     def ends(self, view: View) -> tuple[Tensor, Tensor]:

@@ -146,9 +146,8 @@ class Trainer:
                 mean_gradient.lerp_(gradients.values, 1 / (number + 1))
                 gradients.values.add_(correction)
             if proximal:
-                gradients.values.add_(
-                    gradients.weights - start[..., : self.model.trained_size], alpha=proximal
-                )
+                drift = gradients.weights - start[..., : self.model.trained_size]
+                gradients.values.add_(drift, alpha=proximal)
             self._descend(gradients, own, rate, target)
             if project:
                 target.copy_(project(target, nodes.selector))
@@ -168,9 +167,8 @@ class Trainer:
 
         def part(table: Tensor, position: int) -> Tensor:
             """A table has an entry for each number, or for each tensor."""
-            return (layout.unpack(table) if table.shape == out.shape else table.unbind(-1))[
-                position
-            ]
+            by_number = table.shape == out.shape
+            return layout.unpack(table)[position] if by_number else table[..., position]
 
         # torch.optim leaves a parameter without a gradient wholly alone.
         pairs = [(out, gradients.weights), *((table, table) for table in state.values())]
@@ -203,7 +201,7 @@ class Trainer:
         return self._passes(range(len(self.batches.nodes)))
 
     def _passes(self, rows: Sequence[int]) -> list[_Pass]:
-        model = self.model
+        model, device = self.model, self.model.device
         if not model.batches or len(self.batches.nodes) == 1:
             return [_Pass([row], row) for row in rows]
         by_steps = defaultdict(list)
@@ -212,18 +210,14 @@ class Trainer:
         passes = []
         for alike in by_steps.values():
             floats = len(alike) * (model.activations + 4 * model.size)
-            count = math.ceil(floats / _CACHED_FLOATS) if model.device.type == "cpu" else 1
+            count = math.ceil(floats / _CACHED_FLOATS) if device.type == "cpu" else 1
             width = math.ceil(len(alike) / count)
             for some in (alike[first : first + width] for first in range(0, len(alike), width)):
                 in_a_row = some[-1] - some[0] == len(some) - 1
-                passes.append(
-                    _Pass(
-                        some,
-                        slice(some[0], some[-1] + 1)
-                        if in_a_row
-                        else upload(np.array(some), model.device),
-                    )
+                selector = (
+                    slice(some[0], some[-1] + 1) if in_a_row else upload(np.array(some), device)
                 )
+                passes.append(_Pass(some, selector))
         return passes
 
 

@@ -1,8 +1,10 @@
 """Who hears whom in one exchange, and with what weight. FL's server is one more node."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -48,7 +50,8 @@ class Links:
         )
 
     def select(self, kept: np.ndarray) -> "Links":
-        return Links(*(None if column is None else column[kept] for column in vars(self).values()))  # type: ignore[arg-type]
+        columns: Any = (None if it is None else it[kept] for it in vars(self).values())
+        return Links(*columns)
 
     def with_late(self, late: "Links", age: int) -> "Links":
         """Of two messages from one sender, a receiver keeps the newer."""
@@ -119,18 +122,34 @@ class Wiring:
 
     @cached_property
     def groups(self) -> list["Group"]:
-        counts = np.bincount(self.receivers)
-        ids = counts.nonzero()[0]
-        inputs = counts[ids]
-        firsts = inputs.cumsum() - inputs
-        marked = (
-            np.bincount(self.receivers, self.from_byzantine) if self.absent is None else self.absent
+        return self._grouped(padded=False)
+
+    @cached_property
+    def padded_groups(self) -> list["Group"]:
+        """Fewer calls for a method to which an input without weight makes no difference."""
+        return self._grouped(padded=True)
+
+    def _grouped(self, padded: bool) -> list["Group"]:
+        counts, byzantine = np.bincount(self.receivers).tolist(), self.absent
+        if byzantine is None:
+            byzantine = np.bincount(self.receivers, self.from_byzantine)
+        kinds, first, most = defaultdict(list), 0, max(counts, default=0)
+        for count, hostile in zip(counts, byzantine.tolist(), strict=False):
+            if count:  # padding at most quadruples a receiver's inputs
+                size = int(math.log(most / count, 4)) if padded else count
+                kinds[size, hostile].append((first, count))
+                first += count
+        return [self._group(*np.array(spans).T[:, :, None]) for spans in kinds.values()]
+
+    def _group(self, firsts: np.ndarray, counts: np.ndarray) -> "Group":
+        """From [r, 1] each receiver's first link, and how many it has."""
+        links = firsts + np.arange(counts.max())
+        if counts.min() == links.shape[1]:
+            return Group(self, links)
+        own = np.flatnonzero(self.senders == self.receivers)
+        return Group(
+            self, np.where(links < firsts + counts, links, own[own.searchsorted(firsts)]), counts
         )
-        kinds = inputs << 32 | marked[ids].astype(int)
-        return [
-            Group(self, firsts[kinds == kind, None] + np.arange(kind >> 32))
-            for kind in dict.fromkeys(kinds.tolist())
-        ]
 
     @cached_property
     def inputs(self) -> list[dict[int, float]]:
@@ -158,6 +177,8 @@ class Group:
     wiring: Wiring
     links: np.ndarray
     """[r, n] positions in the wiring."""
+    real_inputs: np.ndarray | None = None
+    """[r, 1] if it is padded. The further inputs repeat the receiver's own, and weigh nothing."""
 
     @cached_property
     def ids(self) -> list[int]:
@@ -185,8 +206,10 @@ class Group:
 
     @cached_property
     def hear_the_same(self) -> bool:
+        if self.real_inputs is not None or (self.senders != self.senders[0]).any():
+            return False
         weights = self.wiring.weights[self.links]
-        return bool((self.senders == self.senders[0]).all() and (weights == weights[0]).all())
+        return bool((weights == weights[0]).all())
 
     @cached_property
     def rows(self) -> Tensor:
@@ -195,7 +218,10 @@ class Group:
 
     @cached_property
     def weights(self) -> Tensor:
-        return upload(self.wiring.weights[self.links], self.wiring.device)
+        weights = self.wiring.weights[self.links]
+        if self.real_inputs is not None:
+            weights *= np.arange(self.n) < self.real_inputs
+        return upload(weights, self.wiring.device)
 
     @cached_property
     def own_column(self) -> Tensor | None:
@@ -218,7 +244,8 @@ class Group:
     def honest_part(self) -> "Group":
         """The same receivers without the Byzantine inputs. The weights are not renormalised."""
         honest = ~self.wiring.from_byzantine[self.links]
-        return Group(self.wiring, self.links[honest].reshape(len(self.links), -1))
+        real = None if self.real_inputs is None else self.real_inputs - self.byzantine_count
+        return Group(self.wiring, self.links[honest].reshape(len(self.links), -1), real)
 
     @cached_property
     def first(self) -> "Group":

@@ -259,11 +259,8 @@ def _noting_signals(received: list[int]) -> Iterator[None]:
         if len(received) > 1:
             raise Interrupted(number)
 
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield

@@ -11,6 +11,7 @@ import torch
 
 from common.errors import listing
 from common.learning import evaluation
+from common.network.wiring import Group
 from common.run.plan import Plan
 from common.run.simulation import Simulation
 from common.run.state import State
@@ -54,7 +55,7 @@ class Recorder:
         schedule, defence = self._simulation.schedule, self._simulation.defence
         numbers = range(schedule.network.gossip_steps if schedule.network.loss else 1)
         exchanges = [schedule.exchange(state.round - 1, number) for number in numbers]
-        groups = [group for exchange in exchanges for group in exchange.wiring.groups]
+        groups = [group for exchange in exchanges for group in defence.groups_in(exchange.wiring)]
         f = len(schedule.roster.byzantine) if self._plan.f == "oracle" else self._plan.f
         self.history.counts.update(
             short=not groups or any(map(defence.is_short, groups)),
@@ -63,15 +64,14 @@ class Recorder:
             sent=sum(exchange.losses[1] for exchange in exchanges),
         )
         for group in groups:  # without the Byzantine nodes, some have too few inputs for f
-            if (
-                group.absent_count
-                and not defence.is_short(group)
-                and (lower := defence.tolerance(group)) < defence.wanted_f(group)
-            ):
-                for name in ([*schedule.roster.names, "server"][node] for node in group.ids):
-                    self.history.f_lowered[name] = min(
-                        lower, self.history.f_lowered.get(name, lower)
-                    )
+            if group.absent_count and not defence.is_short(group):
+                self._note_lowered_f(group)
+
+    def _note_lowered_f(self, group: Group) -> None:
+        defence, lowered = self._simulation.defence, self.history.f_lowered
+        if (f := defence.tolerance(group)) < defence.wanted_f(group):
+            names = [*self._plan.roster.names, "server"]
+            lowered |= {names[node]: min(f, lowered.get(names[node], f)) for node in group.ids}
 
     def evaluate(self, state: State) -> list[dict[str, Any]]:
         plan, history, models = self._plan, self.history, state.models
@@ -152,13 +152,8 @@ class Recorder:
     def _why_diverged(self, state: State, rank: int) -> str:
         layout = self._simulation.task.model.layout
         names = [aliases[0] for aliases in layout.names]
-        sizes = dict(
-            zip(
-                names,
-                (t.abs().max().item() for t in layout.unpack(state.models[rank])),
-                strict=True,
-            )
-        )
+        peaks = [tensor.abs().max().item() for tensor in layout.unpack(state.models[rank])]
+        sizes = dict(zip(names, peaks, strict=True))
         if broken := [name for name, size in sizes.items() if not math.isfinite(size)]:
             symptom = f"held NaN or infinity in {listing(broken[:3])}"
         else:

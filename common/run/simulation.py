@@ -36,10 +36,9 @@ class Simulation(abc.ABC):
         if self.task.config.algorithm == "gradient_tracking":
             vectors["tracker"] = torch.zeros_like(models[:1]).expand_as(models)
             optimizer["last_gradient"] = torch.zeros_like(optimizer["momentum"])
+        sizes = np.full(len(models), 4 * models.shape[1])
         tracks = [
-            Track(
-                name, values, np.full(len(models), 4 * models.shape[1]), adversary=Adversary.init()
-            )
+            Track(name, values, sizes.copy(), adversary=Adversary.init())
             for name, values in vectors.items()
         ]
         return State(0, tracks, optimizer, np.zeros(self.schedule.roster.server + 1, np.int64))
@@ -50,13 +49,11 @@ class Simulation(abc.ABC):
         (models, accepted), *trackers = self._train_and_aggregate(state)
         models = self.task.model.layout.with_valid_variances(models, state.models)
         values = [models, *(tracker.models for tracker in trackers)]
+        pairs = zip(state.tracks, values, strict=True)
         return dataclasses.replace(
             state,
             round=state.round + 1,
-            tracks=[
-                dataclasses.replace(it, values=new)
-                for it, new in zip(state.tracks, values, strict=True)
-            ],
+            tracks=[dataclasses.replace(track, values=new) for track, new in pairs],
             bytes_sent=state.bytes_sent
             + sum(self._traffic(it, state.round) for it in state.tracks),
             accepted=accepted,
@@ -78,9 +75,8 @@ class Simulation(abc.ABC):
         if len(starts) == 1:
             updates = [trainer.train(starts[0], state.optimizer, state.round, active, out)]
         else:
-            updates = list(
-                trainer.track(starts[0], starts[1], state.optimizer, state.round, active, out)
-            )
+            models, trackers = starts
+            updates = [*trainer.track(models, trackers, state.optimizer, state.round, active, out)]
         if self.channel.stages:
             rows = np.arange(len(starts[0])) if active is None else active
             ranks = [trainer.batches.nodes[row] for row in rows.tolist()]
@@ -114,8 +110,7 @@ class Simulation(abc.ABC):
         if not self.channel.stages:
             return sent * whole * self.schedule.network.gossip_steps
         honest, trains = list(self.schedule.roster.honest), self.schedule[round].trains
-        sizes = np.full(
-            len(sent), track.message_bytes[slice(None) if trains is None else trains].max()
-        )
+        largest = (track.message_bytes if trains is None else track.message_bytes[trains]).max()
+        sizes = np.full(len(sent), largest)  # which is what a Byzantine message costs
         sizes[honest], sizes[-1] = track.message_bytes, whole
         return sent * (sizes + whole * (self.schedule.network.gossip_steps - 1))

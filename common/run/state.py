@@ -61,12 +61,8 @@ class State:
         """What one honest node needs for a round in another process, or with None the adversary."""
         tracks = [dataclasses.replace(it, values=it.values[:0], defence={}) for it in self.tracks]
         if rank is None:
-            return State(
-                self.round,
-                [dataclasses.replace(it, channel={}) for it in tracks],
-                {},
-                self.bytes_sent,
-            )
+            tracks = [dataclasses.replace(it, channel={}) for it in tracks]
+            return State(self.round, tracks, {}, self.bytes_sent)
         own = [
             Track(it.name, it.values, it.message_bytes, {rank: it.channel.get(rank, {})})
             for it in tracks

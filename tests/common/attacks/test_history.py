@@ -78,3 +78,10 @@ def test_poisonedfl_weakens_every_50_rounds_unless_the_model_follows(along, stre
     step = signs * np.where(np.arange(400) < along, 1, -1)
     lengths = [norm(step_sent(attack, memory, t, t * step)) / norm(step) for t in range(200)]
     assert lengths[1:] == pytest.approx(np.repeat(strengths, 50)[1:])
+
+
+def test_a_further_gossip_step_sees_the_same_last_step():
+    memory, attack = NodeMemory(), ROP()
+    step_sent(attack, memory, 0, [0.0, 0, 0])
+    first, second = (step_sent(attack, memory, 1, [0.0, 2, 0]) for _ in range(2))
+    assert first[1] > 1 and np.array_equal(first, second)

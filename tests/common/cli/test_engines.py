@@ -50,6 +50,7 @@ def command_line(tmp_path, *arguments, ray=False):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local", "ray"])
+@pytest.mark.threaded
 def test_a_launcher_gives_the_in_process_numbers(tiny, tmp_path, launcher):
     (tmp_path / "bad.py").write_text("def rule(updates):\n    return 1 / 0\n")
     done = command_line(
@@ -80,6 +81,7 @@ def test_a_study_is_not_misled_by_the_user_s_own_common_and_conf(tmp_path):
     assert "rounds: 200" in done.stdout, done.stderr
 
 
+@pytest.mark.threaded
 def test_flower_s_engine_gives_the_in_process_numbers_and_resumes(tiny, tmp_path):
     (tmp_path / "once.py").write_text(
         "import pathlib\n"

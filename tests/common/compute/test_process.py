@@ -66,6 +66,7 @@ assert process() == before, [(a, b) for a, b in zip(before, process()) if a != b
 """
 
 
+@pytest.mark.threaded
 def test_importing_and_running_leave_the_caller_s_process_as_it_was(tiny, digits):
     done = subprocess.run([sys.executable, "-c", CALLER, digits, tiny.out], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -181,6 +181,7 @@ def composed(names, embedding):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.threaded
 def test_each_kind_of_layer(tiny, tokens, name):
     assert_trains_as_plain_loop(tiny, composed([name], {}), **tokens)
 
@@ -281,6 +282,7 @@ def test_frozen_weights_and_constants_are_not_sent_and_cannot_be_attacked(tiny, 
     assert unchanged == {"1.weight", "1.bias", "2.position"}
 
 
+@pytest.mark.threaded
 def test_all_threads_share_one_frozen_backbone(tiny):
     def model():
         backbone = nn.Conv2d(1, 4, 3).requires_grad_(False)

@@ -172,13 +172,11 @@ def test_a_model_with_other_randomness_is_repeatable_and_matched(tiny):
     assert_close(first, tiny.models("fl", model=Shaking))
 
 
+@pytest.mark.threaded
 def test_the_number_of_threads_changes_nothing_but_rounding(tiny):
-    threads, many = torch.get_num_threads(), tiny.models("dl", model="cnn", rounds=2)
+    two = tiny.models("dl", model="cnn", rounds=2)
     torch.set_num_threads(1)
-    try:
-        assert_close(tiny.models("dl", model="cnn", rounds=2), many)
-    finally:
-        torch.set_num_threads(threads)
+    assert_close(tiny.models("dl", model="cnn", rounds=2), two)
 
 
 def test_minibatches_come_from_the_node_s_own_shard_whatever_the_graph(tiny):

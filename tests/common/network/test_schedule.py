@@ -8,8 +8,10 @@ import scipy.stats
 import torch
 from torch.testing import assert_close
 
+from common.attacks import ATTACKS
 from common.errors import InputError, NotApplicable
 from common.learning.flat import FlatModel
+from common.network.wiring import Wiring
 
 HALF = {"network__participation": 0.5}
 SIZE = 4 * 650
@@ -220,3 +222,16 @@ def test_what_cannot_work_is_refused_before_training(tiny, setting, settings, me
 def test_two_shares_of_clients_are_refused(tiny):
     with pytest.raises(InputError, match="differ"):
         tiny.plan("fl", strategy="fedavg", strategy__fraction_train=0.8, **HALF)
+
+
+@pytest.mark.parametrize("topology", ["complete", "star"])
+@pytest.mark.parametrize("rule", ["mean", "scclip", "centered_clipping"])
+@pytest.mark.parametrize("attack", [k for k, it in ATTACKS.builtins.items() if it.by_weight])
+def test_padding_changes_only_the_rounding(tiny, monkeypatch, topology, rule, attack):
+    settings = {"topology": topology, "aggregator": rule, "attack": attack, "aggregator__tau": 0.02}
+    settings |= {"network": {"loss": 0.3, "delay": 1}, "adversary": {"nodes": [1, 8]}}
+    padded = tiny.played("dl", **settings)
+    wirings = [padded.simulation.schedule[round].wiring for round in range(5)]
+    assert topology == "star" or all(len(it.padded_groups) < len(it.groups) for it in wirings)
+    monkeypatch.setattr(Wiring, "padded_groups", property(lambda wiring: wiring.groups))
+    assert_close(padded.models, tiny.models("dl", **settings))

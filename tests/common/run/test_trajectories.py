@@ -80,6 +80,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.threaded
 def test_the_trajectory_is_unchanged(tiny, name):
     setting, settings = RUNS[name]
     metrics = tiny.run(setting, **{"rounds": 6, "eval__every": 1} | settings).metrics
