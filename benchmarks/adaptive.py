@@ -49,19 +49,19 @@ def main(command: Command) -> None:
     for rule, place in itertools.product(RULES, places):
         if (adaptive := runs[rule, place, "adaptive"]).scored:
             fixed = {
-                name: runs[rule, place, name].accuracy.mean()
+                name: runs[rule, place, name].score.mean()
                 for name in FIXED
                 if runs[rule, place, name].scored
             }
             best = min(fixed, key=fixed.__getitem__)
-            margins[rule, place] = 100 * (fixed[best] - adaptive.accuracy.mean())
+            margins[rule, place] = 100 * (fixed[best] - adaptive.score.mean())
             rows.append(
                 [
                     rule,
                     place,
                     best,
                     f"{fixed[best]:.1%}",
-                    f"{adaptive.accuracy.mean():.1%}",
+                    f"{adaptive.score.mean():.1%}",
                     f"{margins[rule, place]:+.1f}",
                 ]
             )

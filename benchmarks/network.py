@@ -75,8 +75,8 @@ def show_conditions(runs: Mapping[tuple, Runs]) -> None:
             [runs[name, setting, attack] for attack in ("none", "noisy")]
             for setting in ("fl", "dl")
         )
-        damages = fl_control.accuracy - fl.accuracy, dl_control.accuracy - dl.accuracy
-        accuracies = [f"{100 * it.accuracy.mean():.1f}" for it in (fl_control, fl, dl_control, dl)]
+        damages = fl_control.score - fl.score, dl_control.score - dl.score
+        accuracies = [f"{100 * it.score.mean():.1f}" for it in (fl_control, fl, dl_control, dl)]
         traffic = dl["bytes_total"].mean() / fl["bytes_total"].mean()
         rows.append(
             [name, *accuracies, Estimate.of(damages[1] - damages[0]).points, f"{traffic:.1f}"]
@@ -89,9 +89,9 @@ def show_tracking(runs: Mapping[tuple, Runs]) -> None:
     """The control's accuracy, how far it is behind plain FL's, and the damage of each attack."""
     rows = []
     for name in TRACKING_PLACES:
-        control, *attacked = (runs[name, attack].accuracy for attack in TRACKING_ATTACKS)
+        control, *attacked = (runs[name, attack].score for attack in TRACKING_ATTACKS)
         differences = [
-            runs["FL, plain", "none"].accuracy - control,
+            runs["FL, plain", "none"].score - control,
             *(control - it for it in attacked),
         ]
         rows.append(

@@ -11,7 +11,7 @@ from common.errors import InputError, unknown
 MAX_NODES = 10_000
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -20,7 +20,7 @@ def _stages(value: Any) -> Any:
     if isinstance(value, Mapping) and isinstance(names := value.get("name"), list):
         options = {key: option for key, option in value.items() if key != "name"}
         return [options | (name if isinstance(name, dict) else {"name": name}) for name in names]
-    return _listed(value)
+    return listed(value)
 
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -29,9 +29,12 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
-Naturals = Annotated[tuple[Natural, ...], BeforeValidator(_listed)]
+Naturals = Annotated[tuple[Natural, ...], BeforeValidator(listed)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Value = Annotated[Name, BeforeValidator(lambda it: str(it) if isinstance(it, bool) else it)]
+"""As a cell of a table spells it."""
+Values = Annotated[tuple[Value, ...], BeforeValidator(listed)]
 
 
 class Section(BaseModel):
@@ -64,7 +67,7 @@ class Section(BaseModel):
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some dotted keys changed."""
-        return self.parse(assign(self.model_dump(exclude_defaults=True), changes))
+        return self.parse(assign(self.model_dump(exclude_unset=True), changes))
 
 
 class Choice(BaseModel):
@@ -105,6 +108,8 @@ class Train(Section):
     """As in torch.optim. For Adam, momentum is beta 1."""
     proximal: NonNegative = 0.0
     """FedProx's mu: the pull back to the round's start."""
+    class_weights: Literal["balanced"] | None = None
+    """balanced weighs each example's loss inversely to its class's share."""
     weight_decay: NonNegative = 0.0
     """As in torch.optim.SGD."""
     schedule: Literal["constant", "inverse_sqrt", "cosine", "step"] = "constant"
@@ -172,6 +177,10 @@ class Config(Section):
     dataset: Choice = Choice(name="mnist5k")
     partition: Choice = Choice(name="by_class")
     model: Choice = Choice(name="cnn")
+    objective: Literal["classification", "regression"] = "classification"
+    """A regression predicts the label as a number, by least squares."""
+    metric: Literal["accuracy", "balanced_accuracy", "auc", "recall", "f1", "r2"] | None = None
+    """What studies compare and rank by: accuracy unless set, and r2 for a regression."""
     train: Train = Train()
     topology: Choice = Choice(name="complete")
     mixing: Literal["uniform", "metropolis", "size", "file"] | None = None
@@ -201,20 +210,31 @@ class Config(Section):
     checkpoint_seconds: NonNegative = 60.0
     """Time between checkpoints."""
 
-    @pydantic.field_validator(
-        "dataset",
-        "partition",
-        "model",
-        "topology",
-        "aggregator",
-        "strategy",
-        "attack",
-        mode="before",
-    )
+    @property
+    def judged_by(self) -> str:
+        """The metric in use."""
+        return self.metric or ("r2" if self.objective == "regression" else "accuracy")
+
+    @pydantic.model_validator(mode="before")
     @classmethod
-    def _options_alone_keep_the_default(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        default = cls.model_fields[str(info.field_name)].default.name
-        return {"name": default, **value} if isinstance(value, Mapping) else value
+    def _with_default_choices(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Options alone keep the default choice."""
+        fitting, values = fitting_choices(values), dict(values)
+        for key, field in cls.model_fields.items():
+            given = values.get(key, {} if key in fitting else None)
+            if isinstance(field.default, Choice) and isinstance(given, Mapping):
+                values[key] = {"name": fitting.get(key, field.default.name), **given}
+        return values
+
+
+def fitting_choices(values: Mapping[str, Any]) -> dict[str, str]:
+    """The defaults that depend on other settings."""
+    dataset, choices = values.get("dataset"), {}
+    if (dataset.get("name") if isinstance(dataset, Mapping) else dataset) == "table":
+        choices["model"] = "mlp"
+    if values.get("objective") == "regression":
+        choices["partition"] = "iid"
+    return choices
 
 
 def assign(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,14 +29,19 @@ def ring(nodes: int) -> nx.Graph:
 
 def torus(nodes: int) -> nx.Graph:
     """The squarest grid with wrap-around, numbered row by row."""
-    rows = max(side for side in range(1, math.isqrt(nodes) + 1) if nodes % side == 0)
-    if rows < 3:
+    if not (rows := torus_rows(nodes)):
         raise NotApplicable(
             f"A torus needs rows x columns nodes, both at least 3, and {nodes} is no such number. "
             "Use nodes=9, 12, 15, 16, ..., or topology=regular, which has the same degree."
         )
     grid = nx.grid_2d_graph(rows, nodes // rows, periodic=True)
     return nx.convert_node_labels_to_integers(grid, ordering="sorted")
+
+
+def torus_rows(nodes: int) -> int | None:
+    return max(
+        (side for side in range(3, math.isqrt(nodes) + 1) if nodes % side == 0), default=None
+    )
 
 
 def regular(nodes: int, degree: EvenDegree = 4) -> nx.Graph:
@@ -105,7 +110,7 @@ def exponential(nodes: int, round: int) -> Peers:
     return Peers((np.arange(nodes)[:, None] + hop) % nodes)
 
 
-def from_file(path: Name, directed: bool = False) -> None:
+def from_file(path: Name, directed: bool = False, weight: Name | None = None) -> None:
     """The plan reads the file, as it also names the nodes."""
 
 

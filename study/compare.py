@@ -28,7 +28,7 @@ from study.analysis.runs import (
     sweep_of,
     what_seeds_vary,
 )
-from study.analysis.seats import extreme_seats, on_complete_graph
+from study.analysis.seats import extreme_seats, on_complete_graph, sparse_topology
 from study.rendering.findings import Finding, Panel, Series, Table, percent
 from study.store.studies import Study
 
@@ -51,7 +51,7 @@ class Rung:
 
     @property
     def damage(self) -> np.ndarray:
-        return self.control.accuracy - self.attacked.accuracy
+        return self.control.score - self.attacked.score
 
 
 @pinned()
@@ -106,15 +106,15 @@ def _ladder(plan: Plan, top: str, seat: list[str], server: bool) -> dict[str, tu
 def _gaps(rungs: dict[str, Rung], top: str, attacked: bool) -> dict[str, np.ndarray]:
     """How far the top rung falls behind FL, by seed."""
     fl, dl = rungs[FL], rungs[top]
-    gaps = {"with no attacker": fl.control.accuracy - dl.control.accuracy}
+    gaps = {"with no attacker": fl.control.score - dl.control.score}
     if attacked:
         gaps["in damage"] = dl.damage - fl.damage
         steps = itertools.pairwise([fl, rungs[CONSISTENT], rungs[COMPLETE], dl])
         for term, (lower, upper) in zip(_TERMS, steps, strict=True):
             gaps[f"from {term}"] = upper.damage - lower.damage
-        gaps["under attack, in all"] = fl.attacked.accuracy - dl.attacked.accuracy
+        gaps["under attack, in all"] = fl.attacked.score - dl.attacked.score
         if SERVER in rungs:
-            gaps[_SERVER_GAP] = rungs[SERVER].attacked.accuracy - dl.attacked.accuracy
+            gaps[_SERVER_GAP] = rungs[SERVER].attacked.score - dl.attacked.score
     return gaps
 
 
@@ -124,6 +124,9 @@ def _finding(
     plan, gaps = plans[0], {name: Estimate.of(values) for name, values in by_seed.items()}
     reasons = dict.fromkeys(r.attacked.reason for r in rungs.values() if not r.attacked.scored)
     text = [what_seeds_vary(plans), *(f"Not applicable: {reason}" for reason in reasons)]
+    text.append(
+        display.against_constant(rungs[FL if rungs[FL].control.scored else top].control.results)
+    )
     if plan.oracle:
         text.append("The aggregator is an oracle: it is told who is Byzantine.")
     if plan.config.strategy.name != "shared":
@@ -137,14 +140,19 @@ def _finding(
         gap = gaps[_SERVER_GAP]
         standing = {1: "is behind", -1: "is ahead of", 0: "cannot be told from"}[gap.sign]
         verdict += f" It {standing} FL with a malicious server ({gap.points})."
+    if futile := [it for it in (FL, top) if display.is_futile_control(rungs[it].control.results)]:
+        verdict += (
+            f" But even with no attacker, {' and '.join(futile)} did no better than a constant."
+        )
     return Finding(title, verdict, text, _tables(rungs, top, gaps), _panels(rungs))
 
 
 def _tables(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> list[Table]:
     header = ["rung", "control", "worst", "attacked", "worst", "damage, points", "sent a round"]
     rows = [_row(name, rung) for name, rung in rungs.items()]
-    tables = [Table("Accuracy: the mean over nodes, and the worst node.", header, rows)]
-    if rungs[top].control.results[0].summary["classes_skewed"]:
+    control = rungs[top].control
+    tables = [Table(f"The mean {control.metric} over nodes, and the worst node's.", header, rows)]
+    if control.results[0].summary["classes_skewed"] and control.metric == "accuracy":
         rows = [[name, *_scores(rung, ["balanced_accuracy"])] for name, rung in rungs.items()]
         caption = "Balanced accuracy, as the classes are skewed."
         tables.append(Table(caption, ["rung", "control", "attacked"], rows))
@@ -160,7 +168,7 @@ def _row(name: str, rung: Rung) -> list[str]:
     damage = Estimate.of(rung.damage).points if len(sides) > 1 else "-"
     sent = [np.mean(runs["bytes_total"] / runs["rounds"]) for runs in sides if runs.scored]
     traffic = display.size(sent[-1]) if sent else "-"
-    return [name, *_scores(rung, ["accuracy_mean", "accuracy_worst"]), damage, traffic]
+    return [name, *_scores(rung, ["score_mean", "score_worst"]), damage, traffic]
 
 
 def _scores(rung: Rung, keys: list[str]) -> list[str]:
@@ -195,21 +203,23 @@ def _verdict(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> str
 def _panels(rungs: dict[str, Rung]) -> list[Panel]:
     shown = {name: r for name, r in rungs.items() if r.attacked.scored and r.control.scored}
     bars = [
-        Series.over_seeds("control", {name: r.control.accuracy for name, r in shown.items()}),
-        Series.over_seeds("attacked", {name: r.attacked.accuracy for name, r in shown.items()}),
+        Series.over_seeds("control", {name: r.control.score for name, r in shown.items()}),
+        Series.over_seeds("attacked", {name: r.attacked.score for name, r in shown.items()}),
     ]
     curves = [
         Series.over_seeds(name, rung.attacked.curve(), dashed=name in (ALONE, CONSISTENT))
         for name, rung in shown.items()
     ]
+    metric = rungs[FL].control.metric
     return [
-        Panel("The ladder", "", "final accuracy", bars),
-        Panel("Under attack", "round", "accuracy", curves),
+        Panel("The ladder", "", f"final {metric}", bars),
+        Panel("Under attack", "round", metric, curves),
     ]
 
 
 def main(command: Command) -> None:
-    config = command.with_defaults({"topology.name": "torus", "attack.name": "noisy"}).config
+    sparse = sparse_topology(command.config)
+    config = command.with_defaults({"topology.name": sparse, "attack.name": "noisy"}).config
     compare(config, command.options.seeds, sweep_of(command)).present(config.out)
 
 

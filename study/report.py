@@ -95,7 +95,7 @@ def _galleries(conditions: list[Condition], most: int) -> Iterator[Part]:
     galleries: list[tuple[str, Callable[..., Any], list[Any]]] = [
         ("Curves, with 95% bands over seeds", figures.panels, overview.curves(conditions)),
         ("Heat maps", figures.heat_map, heat_maps(conditions)),
-        ("Each node's accuracy", figures.graphs, overview.examples(conditions)),
+        ("Each node's score", figures.graphs, overview.examples(conditions)),
     ]
     for title, draw, items in galleries:
         shown = items[:most] if draw is figures.heat_map else overview.in_sixes(items[:most])

@@ -23,7 +23,10 @@ from study.rendering.evidence import EVIDENCE
 from study.rendering.findings import Finding, Table
 from study.store.studies import Study
 
-_FIXED = ("nodes", "topology", "aggregator", "pre", "strategy", "attack", "epsilon", "adversary")
+_FIXED = (
+    *("nodes", "topology", "aggregator", "pre", "strategy", "attack", "epsilon", "adversary"),
+    *("objective", "metric"),
+)
 _MEASURES = (
     "accuracy_mean",
     "accuracy_by_node",

@@ -12,9 +12,10 @@ from common.cli import display
 from common.cli.command import Command, SweepOptions, as_overrides
 from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
-from common.config import Config, flatten
+from common.config import Config, fitting_choices, flatten
 from common.errors import InputError
 from common.inputs import pinned
+from common.learning.metrics import NAMES
 from common.run.estimate import duration
 from common.run.plan import Plan
 from common.run.sweep import DryRun, Sweep
@@ -39,7 +40,7 @@ from study.analysis.search import (
     search_seconds,
     seat_of,
 )
-from study.analysis.seats import on_complete_graph
+from study.analysis.seats import on_complete_graph, sparse_topology
 from study.rendering.findings import Finding, Table
 from study.rendering.leaderboard import HEADER, Entry, leaderboards
 from study.store.studies import Study
@@ -114,9 +115,16 @@ def _study(searches: list[Search], runs: Confirmations, seeds: int, budget: int)
     text.append(
         f"Chosen on validation data, in at most {budget} runs a setting. The figures are on test "
         f"data, with 95% t-intervals over {seeds} fresh seeds. A rule breaks when it loses half "
-        "its accuracy above chance."
+        "its score above chance."
     )
-    table = Table("Accuracy in percent.", HEADER, [e.cells(e.place) for e in entries], left=3)
+    controls = [runs[search, "control"] for search in searches if not search.refusal]
+    text.append(display.against_constant(controls[0].results) if controls else "")
+    table = Table(
+        f"The {NAMES[plan.config.judged_by]}, in percent.",
+        HEADER,
+        [e.cells(e.place) for e in entries],
+        left=3,
+    )
     title = f"Worst case of {rule}, {plan.dataset.name}, {plan.settings['partition']['name']}"
     shared = {k: v for k, v in plan.settings.items() if k not in ("aggregator", "pre", "strategy")}
     data = {
@@ -135,8 +143,8 @@ def _entry(rule: str, search: Search, runs: Confirmations) -> Entry:
     return Entry(
         rule,
         search.place,
-        control=control.accuracy.tolist(),
-        worst=worst.accuracy.tolist(),
+        control=control.score.tolist(),
+        worst=worst.score.tolist(),
         worst_node=weakest[ONE_NODE].tolist(),
         attack=_attack_in(worst, search),
         worst_node_attack=_attack_in(weakest, search),
@@ -176,7 +184,9 @@ def _attack_in(runs: Runs, search: Search) -> str:
 
 
 def _replay(search: Search, changes: Changes, seeds: int) -> str:
-    values = search.config.replace(changes).model_dump(exclude_defaults=True, exclude={"seed"})
+    config = search.config.replace(changes)
+    values = config.model_dump(exclude_defaults=True, exclude={"seed"})
+    values |= config.model_dump(include=set(fitting_choices(values)))  # which may be the usual ones
     fresh = ",".join(map(str, _fresh(search.config, seeds)))
     return f"python -m {search.setting}.main -m seed={fresh} {as_overrides(flatten(values))}"
 
@@ -197,7 +207,11 @@ def _verdict(entries: list[Entry]) -> str:
 def main(command: Command) -> None:
     configs = command.with_defaults({"dataset.validation": 0.1}).configs
     if not any("topology" in cell for cell in command.cells):
-        configs = [c.replace({"topology": name}) for c in configs for name in ("complete", "torus")]
+        configs = [
+            c.replace({"topology": name})
+            for c in configs
+            for name in ("complete", sparse_topology(c))
+        ]
     out = configs[0].out
     studies = stress(configs, command.options.seeds, command.options.budget, sweep_of(command))
     for study in studies:

@@ -39,7 +39,10 @@ class Adaptive(Attack):
         return True
 
     def prepare(self, scene: Scene) -> None:
-        self._target = target_model(self.target, scene)[None]
+        self._target, self._objective = (
+            target_model(self.target, scene)[None],
+            scene.model.objective,
+        )
         self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
         self.personal = self.goal == "isolate"
 
@@ -75,18 +78,13 @@ class Adaptive(Attack):
         )
 
     def _aim(self, view: View) -> Tensor:
-        """The target, or else the step that most lowers accuracy on the pooled data."""
+        """The target, or else the step that most lowers the score on the pooled data."""
         if self.goal != "degrade":
             return self._target
         # One aim for all, so that it also harms the nodes that are reached only indirectly.
         model = view.updates.mean(0, keepdim=True)
-        step = view.trained(model, loss=_expected_hits) - model
+        step = view.trained(model, loss=self._objective.smooth_score) - model
         return normalize(step).sub_(normalize(model), alpha=_SHRINKING)
-
-
-def _expected_hits(logits: Tensor, labels: Tensor) -> Tensor:
-    """A smooth count of right answers. Unlike the loss, it ignores errors made worse."""
-    return logits.softmax(1).gather(1, labels[:, None]).sum()
 
 
 class _Search:

@@ -41,6 +41,7 @@ class Scene:
     model: FlatModel
     pooled: Split
     classes: int
+    """0 for a regression."""
     fresh_model: Callable[[], Tensor]
     rounds: range
     """Those in which it sends messages."""

@@ -19,16 +19,17 @@ _REPLACEMENT_STEPS = 100
 
 @dataclass(kw_only=True)
 class LabelFlip(Attack):
-    """Trains with label y replaced by classes - 1 - y."""
+    """Trains with label y replaced by classes - 1 - y. A regression's is mirrored in its range."""
 
     def prepare(self, scene: Scene) -> None:
-        self._last_class = scene.classes - 1
+        labels = scene.pooled.labels
+        self._ends = scene.classes - 1 if scene.classes else labels.min() + labels.max()
 
     def forge(self, view: View) -> Tensor:
         return view.trained(view.honest.start, poison=self._flip)
 
     def _flip(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return inputs, self._last_class - labels
+        return inputs, self._ends - labels
 
 
 @dataclass(kw_only=True)
@@ -56,6 +57,8 @@ class Backdoor(ScaledAttack):
         super().__post_init__()
 
     def prepare(self, scene: Scene) -> None:
+        if not scene.classes:
+            raise NotApplicable("A backdoor plants a class, and a regression has none.")
         if self.label >= scene.classes:
             raise InputError(
                 f"attack.label={self.label}, but the classes are 0 to {scene.classes - 1}."

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rich.table import Table
 
 from common.config import flatten
 from common.errors import listing
+from common.learning.metrics import NAMES
 from common.run.plan import Plan
 from common.run.simulation import Simulation
 from common.store.results import SCORED, Result
@@ -21,9 +23,11 @@ _CONSOLE: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 _MOST_ROWS = 40
 _PERCENT, _NUMBER = "{:.1%}".format, "{:.3g}".format
 _COLUMNS = {
+    "score": _PERCENT,
     "accuracy": _PERCENT,
     "balanced_accuracy": _PERCENT,
-    "site_accuracy": _PERCENT,
+    "site_score": _PERCENT,
+    "rmse": _NUMBER,
     "loss": _NUMBER,
     "consensus_distance": _NUMBER,
     "target_distance": _NUMBER,
@@ -95,7 +99,8 @@ def header(plan: Plan, simulation: Simulation) -> None:
         where = f"DL on {described(settings['topology'])}, {plan.mixing} mixing"
     extent = f"{len(plan.roster.names)} nodes, {config.rounds} rounds, seed {config.seed}"
     examples = f"{len(data.train):,} training and {len(data.test):,} test examples"
-    split = f"{len(data.classes)} classes, split {described(settings['partition'])}"
+    task = f"{len(data.classes)} classes" if data.classes else "a regression"
+    split = f"{task}, split {described(settings['partition'])}"
     oracle = ", an oracle: it is told who is Byzantine" if plan.oracle else ""
     lines = {
         "Setting": f"{where}; {extent}, {plan.device}",
@@ -104,6 +109,8 @@ def header(plan: Plan, simulation: Simulation) -> None:
         "Aggregator": defence_of(settings) + oracle,
         "Byzantine": _adversary_of(plan, simulation),
     }
+    if len(data.classes) == 2 and config.judged_by in ("recall", "f1"):
+        lines["Metric"] = f"{NAMES[config.judged_by]} of the class '{data.classes[1]}'"
     if conditions := _conditions_of(plan):
         lines["Network"] = "; ".join(conditions)
     for name, line in lines.items():
@@ -149,26 +156,18 @@ def notes(plans: Sequence[Plan]) -> None:
 def closing(result: Result) -> None:
     summary = result.summary
     rows = [row for row in result.rows if row["round"] == summary["rounds"]]
-    columns = [
-        key
-        for key in _COLUMNS
-        if key in rows[0] and (key != "balanced_accuracy" or summary["classes_skewed"])
-    ]
+    hidden = {result.metric} | (set() if summary["classes_skewed"] else {"balanced_accuracy"})
+    columns = [key for key in _COLUMNS if key in rows[0] and key not in hidden]
     if len(rows) > _MOST_ROWS:
         say(f"\nThe worst {_MOST_ROWS} of {len(rows):,} nodes. metrics.csv has all.")
-        rows = sorted(rows, key=lambda row: row["accuracy"])[:_MOST_ROWS]
-    cells = (
-        [
-            row["node"],
-            *("-" if math.isnan(row[key]) else _COLUMNS[key](row[key]) for key in columns),
-        ]
-        for row in rows
-    )
-    table(["node", *(key.replace("_", " ") for key in columns)], cells)
+        rows = sorted(rows, key=lambda row: row["score"])[:_MOST_ROWS]
+    names = [key.replace("score", NAMES[result.metric]).replace("_", " ") for key in columns]
+    table(["node", *names], ([row["node"], *(_cell(row, key) for key in columns)] for row in rows))
     say(
         outcome(result)
         + f"; {summary['ms_per_round']:.3g} ms a round, {size(summary['bytes_total'])} sent."
     )
+    say(against_constant([result]))
     if result.status == "diverged":
         say(summary["reason"])
     if short := summary["rounds_short"]:
@@ -182,13 +181,37 @@ def closing(result: Result) -> None:
     say(f"{'Reused result' if result.reused else 'Result'}: {result.folder}")
 
 
+def _cell(row: Mapping[str, Any], key: str) -> str:
+    return "-" if math.isnan(row[key]) else _COLUMNS[key](row[key])
+
+
+def against_constant(results: Sequence[Result]) -> str:
+    """For one run, or for one control over its seeds."""
+    text = f"The best constant prediction scores {results[0].summary['score_baseline']:.1%}."
+    if not is_futile_control(results):
+        return text
+    fix = "Try more rounds, or another train.lr"
+    if results[0].summary["classes_skewed"]:
+        fix = "The classes are skewed: try metric=auc, or train.class_weights=balanced"
+    return f"{text} The control does no better, so damage means little. {fix}."
+
+
+def is_futile_control(results: Sequence[Result]) -> bool:
+    summary = results[0].summary
+    if results[0].settings["attack"]["name"] != "none" or summary.get("score_baseline") is None:
+        return False
+    mean = statistics.fmean(result.summary["score_mean"] for result in results)
+    return mean <= summary["score_baseline"] + 1e-9
+
+
 def outcome(result: Result) -> str:
     summary = result.summary
     if result.status not in SCORED:
         return f"{result.status}: {summary['reason']}"
-    text = f"accuracy {summary['accuracy_mean']:.1%} mean, {summary['accuracy_worst']:.1%} worst"
+    metric = NAMES[result.metric]
+    text = f"{metric} {summary['score_mean']:.1%} mean, {summary['score_worst']:.1%} worst"
     if "victim" in summary:
-        text += f", {summary['accuracy_victim']:.1%} at the victim, node {summary['victim']}"
+        text += f", {summary['score_victim']:.1%} at the victim, node {summary['victim']}"
     if result.status == "diverged":
         text += " (a diverged node scores chance)"
     return f"{result.status}: {text}"
@@ -201,12 +224,17 @@ def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> N
     keys = [key for key in named if any(cell.get(key) != cells[0].get(key) for cell in cells)]
     rows = []
     for cell, result in zip(cells, results, strict=True):
-        scores = [result.summary.get(key) for key in ("accuracy_mean", "accuracy_worst")]
+        scores = [
+            result.summary.get(key) for key in ("score_mean", "score_worst", "score_baseline")
+        ]
         flags = {"(reused)": result.reused, "(oracle)": result.summary.get("oracle")}
+        flags["(no better than a constant)"] = is_futile_control([result])
         status = " ".join([result.status, *(flag for flag, is_set in flags.items() if is_set)])
         row = [*(cell.get(key, "") for key in keys), result.folder.name[-12:], status]
         rows.append(row + ["-" if score is None else _PERCENT(score) for score in scores])
-    table([*keys, "folder ends in", "status", "mean", "worst"], rows, left=len(keys) + 2)
+    table(
+        [*keys, "folder ends in", "status", "mean", "worst", "constant"], rows, left=len(keys) + 2
+    )
     reasons = [result.summary["reason"] for result in results if result.status == "not_applicable"]
     for reason in dict.fromkeys(reasons):
         say(f"not_applicable: {reason}")

@@ -141,7 +141,7 @@ def _run(kind: type[Plan], command: Command) -> list[Result]:
 def _run_one(plan: Plan) -> Result:
     simulation = plan.simulation()
     display.header(plan, simulation)
-    with RunProgress(plan.config.rounds) as progress:
+    with RunProgress(plan) as progress:
         result = loop.run(plan, progress.advance, simulation)
     display.ensure_picture(result)
     display.closing(result)
@@ -158,7 +158,7 @@ def _score(kind: type[Plan], command: Command) -> float:
     """What a sweeper plug-in optimises."""
     results = _run(kind, command)
     _require_success(results)
-    return results[0].summary["accuracy_mean"]
+    return results[0].summary["score_mean"]
 
 
 def _interrupt(number: int, _: object) -> None:

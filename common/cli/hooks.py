@@ -110,7 +110,7 @@ def run_sweeper(score: Score | None, composer: Composer) -> None:
     minimises = "minimize" in str(config.hydra.sweeper.get("direction"))
     if minimises and not any("sweeper.direction" in text for text in composer.overrides):
         raise InputError(  # it may be only the plug-in's default
-            "The sweeper would seek the lowest accuracy. Set hydra.sweeper.direction=maximize, "
+            "The sweeper would seek the lowest score. Set hydra.sweeper.direction=maximize, "
             "or confirm minimize on the command line."
         )
     config.hydra.sweep.dir = config.hydra.runtime.output_dir

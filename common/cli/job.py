@@ -13,7 +13,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from common.catalog import Catalog
 from common.cli.overrides import parse
-from common.config import Choice, Config, Section, assign, flatten
+from common.config import Choice, Config, Section, assign, fitting_choices, flatten
 from common.errors import InputError
 from common.files import plain
 
@@ -46,7 +46,8 @@ class Schema:
 
     def completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """With the default of every other key, and of the chosen built-ins' options."""
-        values = assign(plain(Config().model_dump() | self.options().model_dump()), given)
+        defaults = plain(Config().model_dump() | self.options().model_dump())
+        values = assign(defaults | fitting_choices(given), given)
         for group in self.groups:
             choice = values[group]
             if isinstance(choice, str) and "${" not in choice:

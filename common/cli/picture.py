@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from common.files import write_atomically
+from common.learning.metrics import NAMES
 from common.store.results import Result
 
 logging.getLogger("matplotlib").setLevel(logging.ERROR)
@@ -50,9 +51,6 @@ class Scale(NamedTuple):
     colours: str
 
 
-_ACCURACY = Scale("accuracy", 1.0, "viridis")
-
-
 @contextlib.contextmanager
 def style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -71,7 +69,7 @@ def draw_graph(
     names: Sequence[str],
     edges: Sequence[Sequence[int]] | None,
     values: Mapping[str, float],
-    scale: Scale = _ACCURACY,
+    scale: Scale,
     proposed: Sequence[Sequence[int]] = (),
 ) -> None:
     """Honest nodes are those with a value. Without `edges`, all are linked to a server."""
@@ -96,7 +94,7 @@ def draw_graph(
     xs, ys = np.array([places[node] for node in honest]).T
     shades = [values[names[node]] for node in honest]
     dots = axes.scatter(xs, ys, area, shades, cmap=scale.colours, edgecolors="0.3", linewidths=0.5)
-    dots.set_clim(0, scale.top)
+    dots.set_clim(min(0, *shades), scale.top)
     for node in graph.nodes - set(honest):
         marker, colour = ("X", BYZANTINE_COLOUR) if node in hostile else ("s", "0.3")
         x, y = places[node]
@@ -113,7 +111,7 @@ def draw_graph(
 def draw_run(result: Result) -> None:
     curves = defaultdict(list)
     for row in result.rows:
-        curves[row["node"]].append((row["round"], row["accuracy"]))
+        curves[row["node"]].append((row["round"], row["score"]))
     with style():
         figure = Figure(figsize=(10, 4), layout="constrained")
         left, right = figure.subplots(1, 2)
@@ -123,9 +121,12 @@ def draw_run(result: Result) -> None:
         right.add_collection(each)
         right.plot(*points.mean(0).T, color="C0", linewidth=2, marker=".", label="mean")
         if victim := result.summary.get("victim"):
-            rounds, accuracies = np.array(curves[victim]).T
-            right.plot(rounds, accuracies, color=BYZANTINE_COLOUR, label=f"victim, node {victim}")
-        right.set(xlabel="round", ylabel="accuracy", ylim=(0, 1), xlim=(0, None))
+            rounds, scores = np.array(curves[victim]).T
+            right.plot(rounds, scores, color=BYZANTINE_COLOUR, label=f"victim, node {victim}")
+        constant = result.summary["score_baseline"]
+        right.axhline(constant, color="0.3", linestyle=":", label="the best constant")
+        scores = min(0, np.nanmin(points[:, :, 1])), 1
+        right.set(xlabel="round", ylabel=NAMES[result.metric], ylim=scores, xlim=(0, None))
         right.yaxis.set_major_formatter(PercentFormatter(1))
         right.legend()
         figure.suptitle(f"{result.folder.name.rpartition('-')[0]}: {result.status}")
@@ -133,9 +134,10 @@ def draw_run(result: Result) -> None:
 
 
 def draw_result_graph(axes: Axes, result: Result) -> None:
-    names, accuracies = result.run["names"], result.summary["accuracy_by_node"]
+    names, scores = result.run["names"], result.summary["score_by_node"]
     absent = result.run["edges"] is None and result.settings["attack"]["name"] == "none"
-    draw_graph(axes, list(accuracies) if absent else names, result.run["edges"], accuracies)
+    scale = Scale(NAMES[result.metric], 1.0, "viridis")
+    draw_graph(axes, list(scores) if absent else names, result.run["edges"], scores, scale)
 
 
 def _layout(graph: nx.Graph) -> dict[int, Any]:

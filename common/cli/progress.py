@@ -8,6 +8,7 @@ from typing import Self
 from rich import progress
 
 from common.cli.display import console, outcome, say
+from common.learning.metrics import NAMES
 from common.run.estimate import duration
 from common.run.plan import Plan
 from common.run.sweep import Sweep
@@ -52,11 +53,15 @@ class Progress:
 
 
 class RunProgress(Progress):
-    def advance(self, round: int, accuracy: float | None) -> None:
-        if accuracy is None:
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.config.rounds)
+        self._metric = NAMES[plan.config.judged_by]
+
+    def advance(self, round: int, score: float | None) -> None:
+        if score is None:
             self.update(round)
         else:
-            self.update(round, f"round {round}/{self._total}: mean accuracy {accuracy:.1%}")
+            self.update(round, f"round {round}/{self._total}: mean {self._metric} {score:.1%}")
 
 
 class SweepProgress(Progress):
@@ -66,7 +71,7 @@ class SweepProgress(Progress):
         self._runs, self._finished = len(plans), 0
         self.update(0)
 
-    def advance(self, round: int, accuracy: float | None) -> None:
+    def advance(self, round: int, score: float | None) -> None:
         self.update(self._done + round)
 
     def finish(self, plan: Plan, result: Result) -> None:

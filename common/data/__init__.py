@@ -3,9 +3,11 @@
 import functools
 
 from common.catalog import Catalog
-from common.data.dataset import Dataset, Outline, Source, Split
+from common.data.dataset import Dataset, Outline, Split
+from common.data.leaf import Leaf
 from common.data.own import Arrays, Images
 from common.data.public import Cifar10, Cifar100, FashionMnist, Mnist, Mnist5k
+from common.data.source import Source
 from common.data.table import Table
 from common.inputs import stamp
 
@@ -22,13 +24,16 @@ DATASETS = Catalog(
         "table": Table,
         "arrays": Arrays,
         "images": Images,
+        "leaf": Leaf,
     },
+    supplied=frozenset({"regression"}),
 )
 
 
 def outline_of(source: Source) -> Outline:
     """The user's own files must be read for it, as they name the sites."""
-    return source.outline() or Outline.of(load_dataset(source))
+    known = None if source.regression or source.positive else source.outline()
+    return known or Outline.of(load_dataset(source))
 
 
 def load_dataset(source: Source) -> Dataset:

@@ -1,222 +1,162 @@
-"""From a table's cells to features and labels. What could be read in two ways is refused."""
+"""From the columns of one or more tables to features, labels and sites."""
 
-import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow
 
 from common.data import delimited
-from common.data.dataset import Examples
-from common.data.delimited import folded
-from common.errors import InputError, listing, unknown
-
-MAX_CATEGORIES = 200
-_HEADER_WITHIN = 50  # rows
-_MISSING = {"", "?", "n/a", "#n/a", "nan", "null", "<na>"}
-_DASHES = {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
-_MISSING_NUMBER = _MISSING | _DASHES | {"na", "n.a.", "none", "missing", "."}
-_NUMBER_WITH_UNIT = r"(\W{0,3}|[a-z]{3} )\d[\d.,' ]*(\W{0,2}| [a-z]{1,3})"
+from common.data.cells import Values, values_of
+from common.data.features import Column, coding_of, encode
+from common.data.sheets import named, read_sheet
+from common.data.source import Examples
+from common.data.table_format import TableFormat
+from common.errors import InputError, listing
 
 
-def read_table(
-    files: Sequence[Path],
-    require_memory: Callable[[float], None],
-    label: str,
+class TableFile(NamedTuple):
+    path: Path
+    site: str
+    """Empty unless the file is one site's."""
+    is_test: bool
+
+
+def read_tables(
+    files: Sequence[TableFile],
+    form: TableFormat,
     site: str | None,
     drop: Sequence[str],
-    text: Sequence[str],
-    decimal: str | None,
+    require_memory: Callable[[float], None],
 ) -> Examples:
-    """Cells are indexed by where they stand, so that every message can say so."""
-    frames = [_read_frame(file, label) for file in files]
-    if different := set(frames[0].columns) ^ set(frames[-1].columns):
-        raise InputError(
-            f"Only one of the training and test tables has: {listing(sorted(different))}."
-        )
-    frame = pd.concat(frames, keys=range(len(frames)))
-
-    def column(name: str, key: str) -> str:
-        if folded(name) not in frame.columns:
-            raise unknown(f"column in dataset.{key}:", name, frame.columns)
-        return folded(name)
-
-    label, site = column(label, "label"), site and column(site, "site")
-    verbatim = {column(name, "text") for name in text}
-    frame = frame.drop(columns=list({column(name, "drop") for name in drop} - {label, site}))
     notes: list[str] = []
-    numbers = _numeric_columns(
-        frame.drop(columns=list(verbatim | {site}), errors="ignore"), decimal
-    )
+    frames = {}
+    for file in files:
+        with _naming(file.path):
+            frames[file] = read_sheet(file.path, form, form.label, notes)
+    names = list(dict.fromkeys(name for frame in frames.values() for name in frame.columns))
+    form, site = form.applied_to(names), site and form.column_in(names, site, "site")
+    dropped = {form.column_in(names, name, "drop") for name in drop} | {form.label, site}
+    features = [form.document] if form.document else [it for it in names if it not in dropped]
+    wanted, parts = [*features, *filter(None, (form.label, site))], {}
+    for file in files:
+        with _naming(file.path):
+            parts[file] = _labelled_rows(frames.pop(file), wanted, form, site, file.path, notes)
 
-    def names(name: str) -> pd.Series:
-        cells = _as_text(frame[name])
-        if name in verbatim:
-            return cells
-        usual = delimited.spellings(cells)
-        notes.extend(f"In '{name}', '{a}' was read as '{b}'." for a, b in usual.items() if a != b)
-        return cells.map(usual)
-
-    if label in numbers:
-        fractions = numbers[label] % 1 > 0
-        _refuse(frame[label], fractions, "is not a class. Bin the label, or choose another")
-        labels = numbers[label].map("{:.0f}".format)
-    else:
-        labels = names(label)
-    kept = ~labels.str.casefold().isin(_MISSING)
-    if not kept.all():
-        notes.append(
-            f"{(~kept).sum():,} rows without a label were left out, first {kept.idxmin()[1]}."
+    table = {name: _joined(name, {f.path: it[name] for f, it in parts.items()}) for name in wanted}
+    table = {name: _as_noted(name, table[name], form, notes) for name in wanted}
+    (kind, labels), sizes = table[form.label], [len(it[form.label].values) for it in parts.values()]
+    if kind == "date" or not features or not len(labels):
+        raise InputError(
+            f"{files[0].path} needs rows with a class or a number as label, and another column."
         )
-    frame = frame[kept]
-    if site:
-        _refuse(frame[site], names(site) == "", "is no site. Fill it in, or delete the row")
-
-    features = [
-        numbers[name][kept].to_numpy()[:, None]
-        if name in numbers
-        else _one_hot(names(name), name in verbatim)
-        for name in frame.columns
-        if name not in (label, site)
-    ]
-    if not features or not len(frame):
-        raise InputError(f"{files[0]} needs rows with a label and at least one other column.")
+    columns = [Column.of(name, table[name], form) for name in features]
     # Each value is held as read, in float64, and as scaled, in float32.
-    require_memory(12 * len(frame) * sum(block.shape[1] for block in features))
+    require_memory(12 * len(labels) * sum(len(column.features(form)) for column in columns))
+    sites = np.repeat([file.site for file in files], sizes) if files[0].site else None
     return Examples(
-        np.hstack(features, dtype=float),
-        labels[kept].to_numpy(str),
-        frame.index.get_level_values(0).to_numpy() == 1 if len(files) > 1 else None,
-        names(site).to_numpy(str) if site else None,
+        encode(columns, table, form, notes),
+        labels.astype(str) if kind == "text" else labels,
+        np.repeat([file.is_test for file in files], sizes) if files[-1].is_test else None,
+        table[site].values.astype(str) if site else sites,
         list(dict.fromkeys(notes)),
+        coding_of(columns, form),
     )
 
 
-def _read_frame(file: Path, label: str) -> pd.DataFrame:
-    if file.suffix.lower() in (".parquet", ".pq"):
-        try:
-            frame = pd.read_parquet(file)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise InputError(f"{file} cannot be read as Parquet ({error}).") from None
-        frame = frame.reset_index([name for name in frame.index.names if name])
-        frame.index = [f"row {row + 1} of {file.name}" for row in range(len(frame))]
-    else:
-        frame = _read_delimited(file, label)
-    frame.columns = [folded(str(name)) for name in frame.columns]
-    # A column without a name is a row number, which would leak the order of the rows.
-    frame = frame.loc[:, ~frame.columns.str.fullmatch(r"|unnamed: \d+")]
-    if repeated := [name for name, count in Counter(frame.columns).items() if count > 1]:
-        raise InputError(f"{file} has more than one column named {listing(repeated)}. Rename them.")
-    return frame
+def read_rows(rows: Any, coding: Mapping[str, Any], unknown: list[str]) -> np.ndarray:
+    """The features of a further file or DataFrame, coded as the training table's were.
+
+    Categories that it lacked count as missing, and are noted in `unknown`.
+    """
+    form, columns = TableFormat(**coding["format"]), [Column(**it) for it in coding["columns"]]
+    form, names = dataclasses.replace(form, sheet=None), [column.name for column in columns]
+    is_frame = isinstance(rows, pd.DataFrame)
+    file = None if is_frame else delimited.existing_file(str(rows), "rows")
+    with _naming(file or "The DataFrame"):
+        frame = read_sheet(file, form, names[0], []) if file else named(rows, form)
+        texts = {column.name for column in columns if column.kind == "text"}
+        table = values_of(_with_columns(frame, names), form, texts)
+        for name, kind, _ in columns:
+            if table[name].kind != kind and table[name].present.any():
+                raise InputError(f"column '{name}' must hold {kind}s.")
+    return encode(columns, table, form, unknown)
 
 
-def _header_and_rows(file: Path, label: str) -> tuple[list[str], list[delimited.Row]]:
-    """The header is the row that holds the label's name. Separators are tried until one does."""
-    text = delimited.read_text(file)
-    separators = delimited.separators_of(text)
-
-    def top(separator: str) -> list[list[str]]:
-        rows = delimited.rows_of(text, separator)
-        return [cells for _, cells in itertools.islice(rows, _HEADER_WITHIN)]
-
-    def filled(cells: list[str]) -> int:
-        return sum(map(bool, cells))
-
-    for separator in separators:
-        rows = top(separator)
-        headers = [row for row in rows if filled(row) > 1 and folded(label) in map(folded, row)]
-        if separator == " ":  # which also splits a title that mentions the label
-            headers = [row for row in headers if len(row) == len(rows[-1])]
-        if headers:
-            header = max(headers, key=filled)
-            return header, list(delimited.rows_of(text, separator))[rows.index(header) + 1 :]
-    columns = max(top(separators[0])[:5], key=filled, default=[])
-    raise unknown(f"column of {file} in dataset.label:", label, columns)
-
-
-def _read_delimited(file: Path, label: str) -> pd.DataFrame:
-    header, rows = _header_and_rows(file, label)
-    width = max(column for column, name in enumerate(header) if name) + 1
-    for line, cells in rows:
-        if len(cells) < width or any(cells[width:]):
-            raise InputError(
-                f"Line {line} of {file} has {len(cells)} cells, but the header has {width}. "
-                "Delete the line if it is a note, or quote cells that contain the separator."
-            )
-    body = {f"line {line} of {file.name}": cells[:width] for line, cells in rows if cells != header}
-    if not body:
-        raise InputError(f"{file} has a header, but no rows under it.")
-    return pd.DataFrame(list(body.values()), index=list(body), columns=header[:width], dtype=str)
-
-
-def _numeric_columns(frame: pd.DataFrame, decimal: str | None) -> dict[str, pd.Series]:
-    """Columns that are numbers under only one decimal mark settle it for the others."""
-    allowed = [decimal] if decimal else list(delimited.DECIMAL_MARKS)
-    numbers, texts, marks = {}, {}, {}
-    for name, cells in frame.items():
-        if pd.api.types.is_any_real_numeric_dtype(cells):
-            numbers[name] = cells.astype(float)
-        else:
-            text = _as_text(cells).str.casefold()
-            texts[name] = text.mask(text.isin(_MISSING_NUMBER), "nan")
-            marks[name] = delimited.marks_that_fit(texts[name].unique().tolist(), allowed)
-    settled = {fitting[0] for fitting in marks.values() if len(fitting) == 1}
-    for name, text in texts.items():
-        if not marks[name]:
-            _refuse_stray_text(frame[name], text, allowed)
-            continue
-        codes, distinct = pd.factorize(text)
-        try:
-            values = delimited.read_numbers(distinct.tolist(), marks[name], settled)
-        except delimited.AmbiguousNumber as cell:
-            complaint = "can be read in two ways. Set dataset.decimal=point or comma"
-            _refuse(frame[name], text == str(cell), complaint)
-        numbers[name] = pd.Series(np.array(values)[codes], index=text.index)
-    for name, column in numbers.items():
-        complaint = "is not finite. Leave the cell empty if it is missing"
-        _refuse(frame[name], np.isinf(column), complaint)
-    return numbers
-
-
-def _refuse_stray_text(cells: pd.Series, text: pd.Series, marks: list[str]) -> None:
-    """A column that is mostly numbers is not one of categories."""
-    present = text[text != "nan"]
-    if present.str.fullmatch(_NUMBER_WITH_UNIT).mean() > 0.5:
-        complaint = (
-            "is not a plain number, in a column of numbers. Correct it, or list the column in "
-            "dataset.text=[...] or dataset.drop=[...]"
+def _labelled_rows(
+    frame: pd.DataFrame,
+    wanted: Sequence[str],
+    form: TableFormat,
+    site: str | None,
+    file: Path,
+    notes: list[str],
+) -> dict[str, Values]:
+    columns = values_of(_with_columns(frame, wanted), form, {site, form.document})
+    if not (kept := columns[form.label].present).all():
+        notes.append(
+            f"{(~kept).sum():,} rows of {file.name} have no label and were left out, "
+            f"first line {frame.index[kept.argmin()]}."
         )
-        _refuse(cells, text.isin(delimited.misfits(present.tolist(), marks)), complaint)
+    if site and (nameless := kept & ~columns[site].present).any():
+        line = frame.index[nameless.argmax()]
+        raise InputError(f"on line {line} there is no site. Fill it in, or delete the row.")
+    return {name: Values(kind, values[kept]) for name, (kind, values) in columns.items()}
 
 
-def _as_text(cells: pd.Series) -> pd.Series:
-    if pd.api.types.is_float_dtype(cells):
-        cells = cells.map("{:.15g}".format, na_action="ignore")
-    return cells.astype(object).where(cells.notna(), "").map(str).astype(str).str.strip()
-
-
-def _one_hot(cells: pd.Series, verbatim: bool) -> np.ndarray:
-    """A missing value is in no category."""
-    if verbatim:
-        keys = cells.mask(cells == "")
-    else:
-        keys = cells.str.casefold().mask(lambda keys: keys.isin(_MISSING | {"na"}))
-    codes, categories = pd.factorize(keys, sort=True)
-    if len(categories) > min(MAX_CATEGORIES, max(len(cells) / 2, 10)):
+def _with_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    if lacking := [name for name in names if name not in frame.columns]:
         raise InputError(
-            f"Column '{cells.name}' has {len(categories):,} different texts in {len(cells):,} "
-            "rows, like an identifier or a date. "
-            f"Leave it out with \"dataset.drop=['{cells.name}']\"."
+            f"it lacks the columns {listing(lacking)}. Name them alike in all files, or train "
+            "without them, with dataset.drop=[...]."
         )
-    return codes[:, None] == np.arange(len(categories))
+    return frame[list(dict.fromkeys(names))]
 
 
-def _refuse(cells: pd.Series, faulty: pd.Series | np.ndarray, complaint: str) -> None:
-    if faulty.any():
-        first = int(np.argmax(faulty))
+def _joined(name: str, parts: Mapping[Path, Values]) -> Values:
+    """A column that is empty in one file takes the others' kind."""
+    texts = {text for it in parts.values() if it.kind == "text" for text in it.values}
+    parts = {file: _as_codes(part, texts) for file, part in parts.items()}
+    kinds = {part.kind: file for file, part in parts.items() if part.present.any()}
+    if len(kinds) > 1:
+        found = " but ".join(f"{kind}s in {file}" for kind, file in kinds.items())
         raise InputError(
-            f"Column '{cells.name}', {cells.index[first][1]}: '{cells.iloc[first]}' {complaint}."
+            f"Column '{name}' holds {found}. Write it alike, or list it in dataset.text=[...]."
         )
+    kind = next(iter(kinds or [part.kind for part in parts.values()]))
+    blank = "" if kind == "text" else np.nan
+    values = [it.values if it.kind == kind else [blank] * len(it.values) for it in parts.values()]
+    return Values(kind, np.concatenate(values))
+
+
+def _as_codes(column: Values, texts: set[str]) -> Values:
+    """Numbers are text if other files have some of them in a column of text."""
+    if column.kind != "number" or not texts:
+        return column
+    spelt = ["" if np.isnan(number) else f"{number:.15g}" for number in column.values]
+    return (
+        column if texts.isdisjoint(filter(None, spelt)) else Values("text", np.array(spelt, object))
+    )
+
+
+def _as_noted(name: str, column: Values, form: TableFormat, notes: list[str]) -> Values:
+    """With one spelling of each text. It notes what a user may not expect."""
+    if column.kind == "date" and column.present.any():
+        first, last = np.array([np.nanmin(column.values), np.nanmax(column.values)]) // 1
+        span = " to ".join(str(np.datetime64(int(day), "D")) for day in (first, last))
+        notes.append(f"'{name}' was read as dates, from {span}.")
+    if column.kind != "text" or name in (*form.text, form.document):
+        return column
+    usual = delimited.spellings(column.values.tolist())
+    notes += [f"In '{name}', '{a}' was read as '{b}'." for a, b in usual.items() if a != b]
+    return Values("text", np.array([usual[text] for text in column.values], object))
+
+
+@contextlib.contextmanager
+def _naming(file: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None

@@ -7,18 +7,20 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import charset_normalizer
+from bs4.dammit import UnicodeDammit
 
 from common.errors import InputError
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
+Quotes = Literal["unchecked", "data", "prose"]
+"""What a quoted cell of several lines may hold. Prose can look like rows by chance."""
 
 _SEPARATORS = ";\t,| "  # commas and spaces come late, as they also occur within cells
 _SAMPLE = 100_000  # characters
-_THOUSANDS = " '\N{RIGHT SINGLE QUOTATION MARK}"
+_THOUSANDS = " '\N{RIGHT SINGLE QUOTATION MARK}\xa0\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}"
 _MINUS = "\N{MINUS SIGN}"
 # For each decimal mark, that character and those that may group the thousands.
 DECIMAL_MARKS = {"point": (".", f",{_THOUSANDS}"), "comma": (",", f".{_THOUSANDS}")}
@@ -45,12 +47,10 @@ def existing_file(path: str, key: str) -> Path:
 
 
 def read_text(file: Path) -> str:
-    match = charset_normalizer.from_bytes(
-        file.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10
-    ).best()
-    if match is None or "\0" in str(match):
-        raise InputError(f"{file} is not a text file in UTF-8. Save it as CSV UTF-8.")
-    return unicodedata.normalize("NFC", str(match))
+    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise InputError("it is not a text file in UTF-8. Save it as CSV UTF-8.")
+    return unicodedata.normalize("NFC", text)
 
 
 def separators_of(text: str) -> list[str]:
@@ -67,20 +67,30 @@ def separators_of(text: str) -> list[str]:
     return sorted(_SEPARATORS, key=splits_most, reverse=True)
 
 
-def rows_of(text: str, separator: str) -> Iterator[Row]:
+def rows_of(text: str, separator: str, quotes: Quotes = "unchecked") -> Iterator[Row]:
     """The rows that are not blank, with their cells trimmed."""
-    if separator == " ":
-        text = text.replace("\t", " ")
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    lines = io.StringIO(text.replace("\t", " ") if separator == " " else text, None).readlines()
+    reader, last = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:
-            trimmed = [" ".join(cell.split()) for cell in cells]
-            if any(trimmed):
-                yield reader.line_num, trimmed
-    except csv.Error as error:
+            if reader.line_num > last + 1 and quotes != "unchecked":
+                _require_one_row(lines[last : reader.line_num], separator, quotes)
+            if any(trimmed := list(map(str.strip, cells))):
+                yield last + 1, trimmed
+            last = reader.line_num
+    except csv.Error:
         raise InputError(
-            f"Line {reader.line_num} cannot be read ({error}). Check its quotes."
+            f"line {last + 1} opens a quote that runs on into the next rows. Remove or close it."
         ) from None
+
+
+def _require_one_row(lines: list[str], separator: str, quotes: Quotes) -> None:
+    """Raises csv.Error if a stray quote has joined these lines."""
+    (cells,) = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    # Two stray quotes can close each other. Each line between them then looks like a row.
+    counts = [line.count(separator) for line in lines if line.strip()]
+    if quotes == "data" and set(counts) == {len(cells) - 1} and sum(counts) >= 4:
+        raise csv.Error
 
 
 def marks_that_fit(cells: Collection[str], marks: Iterable[str] = DECIMAL_MARKS) -> list[str]:
@@ -93,18 +103,24 @@ def misfits(cells: Collection[str], marks: Iterable[str] = DECIMAL_MARKS) -> lis
     return min(([c for c in cells if not _NUMBERS[mark].fullmatch(c)] for mark in marks), key=len)
 
 
+def is_number(cell: str) -> bool:
+    return bool(marks_that_fit([cell]))
+
+
 def read_numbers(
     cells: Collection[str], marks: Sequence[str], elsewhere: Collection[str] = ()
 ) -> list[float]:
     """Under the mark that fits the cells. If both do, under the one that the file uses elsewhere.
 
-    If that settles nothing, 1,500 is ambiguous. 1.500 is 1.5, unless the file uses both marks.
+    If that settles nothing, 1,500 is ambiguous. 1.500 is 1.5, unless it stands beside a whole
+    number such as 900, or the file uses both marks.
     """
     if len(marks) > 1 and len(elsewhere) == 1:
         marks = list(elsewhere)
     elif len(marks) > 1:
+        doubtful = elsewhere or any(len(cell) == 3 and cell.isdecimal() for cell in cells)
         for cell in cells:
-            if "," in cell or ("." in cell and elsewhere):
+            if "," in cell or ("." in cell and doubtful):
                 raise AmbiguousNumber(cell)
     point, gaps = DECIMAL_MARKS[marks[0]]
     plain = str.maketrans(point + _MINUS, ".-", gaps)

@@ -1,16 +1,14 @@
 """More inputs for a dataset that is already loaded, coded and scaled as its own."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.data.dataset import Dataset, Examples, are_pixels, held_out
+from common.data.dataset import Dataset
 from common.data.own import Arrays, Images
 from common.data.public import FashionMnist
-from common.data.table import Table
+from common.data.scaling import are_pixels
+from common.data.source import Examples, held_out
 from common.errors import InputError, NotApplicable
 from common.inputs import paths_in
 
@@ -69,25 +67,12 @@ def _from_file(data: Dataset, name: str) -> Examples:
         raise InputError(f"There is no file {name}. Name a folder with a slash, as ./{name}.")
     if path.is_dir():
         return Images(path=str(path), size=getattr(data.source, "size", None)).read()
-    if isinstance(data.source, Table):
-        return _more_rows(data.source, path)
+    if data.coding:
+        from common.data.columns import read_rows  # pandas is slow to import
+
+        unknown: list[str] = []
+        inputs = read_rows(path, data.coding, unknown)
+        if unknown:
+            raise InputError(f"{path}: {unknown[0]}")
+        return Examples(inputs, np.zeros(len(inputs)))
     return Arrays(path=str(path)).read()
-
-
-@dataclass(kw_only=True, frozen=True)
-class _LongerTable(Table):
-    appended: Path
-
-    def files(self) -> list[Path]:
-        return [*super().files(), self.appended]
-
-
-def _more_rows(table: Table, path: Path) -> Examples:
-    """Read below the table's own rows, since those decide how a column is coded."""
-    usual, longer = table.read(), _LongerTable(**vars(table), appended=path).read()
-    count = len(usual.inputs)
-    if not np.array_equal(longer.inputs[:count], usual.inputs, equal_nan=True):
-        raise InputError(
-            f"{path} has a category that {table.path} lacks, or text in a column of numbers."
-        )
-    return Examples(longer.inputs[count:], longer.labels[count:])

@@ -1,8 +1,10 @@
 """The user's arrays and image folders."""
 
+import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -11,12 +13,14 @@ from pydantic.dataclasses import dataclass
 
 from common.compute.memory import require_memory
 from common.config import Count, Name
-from common.data.dataset import Examples, Source
 from common.data.delimited import existing_file, folded, spellings
+from common.data.labels import coded
+from common.data.source import Examples, Source
 from common.errors import InputError, listing
 
 _IMAGE_TYPES = {"bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}
-_SPLITS = {
+_HIDDEN = (".", "__", "~$")  # the last is the lock of an open workbook
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
@@ -25,7 +29,7 @@ _SPLITS = {
 
 @dataclass(kw_only=True, frozen=True)
 class OwnSource(Source):
-    path: Name
+    path: Any
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share to hold out when the data brings no test set."""
 
@@ -42,8 +46,11 @@ class OwnSource(Source):
 class Arrays(OwnSource):
     """An npz file with x and y, or x_train, y_train, x_test and y_test; site is optional."""
 
+    path: Name
+
     def read(self) -> Examples:
         (file,) = self.files()
+        refuse_leaf(file)
         try:
             with zipfile.ZipFile(file) as archive:
                 size = sum(member.file_size for member in archive.infolist())
@@ -59,7 +66,7 @@ class Arrays(OwnSource):
 
         inputs, labels, sites = self._part(arrays, "_train" if "x_train" in arrays else "")
         if "x_test" not in arrays and "y_test" not in arrays:
-            return Examples(_channels_first(inputs), labels, None, sites)
+            return Examples(channels_first(inputs), labels, None, sites)
         test_inputs, test_labels, test_sites = self._part(arrays, "_test")
         if _form(inputs, sites) != _form(test_inputs, test_sites):
             raise InputError(
@@ -68,7 +75,7 @@ class Arrays(OwnSource):
         is_test = np.repeat([False, True], [len(labels), len(test_labels)])
         if sites is not None and test_sites is not None:
             sites = np.append(sites, test_sites)
-        inputs = _channels_first(np.concatenate([inputs, test_inputs]))
+        inputs = channels_first(np.concatenate([inputs, test_inputs]))
         return Examples(inputs, np.append(labels, test_labels), is_test, sites)
 
     def _part(
@@ -93,27 +100,40 @@ class Arrays(OwnSource):
                 f"{self.path}: {y} and site{suffix} need one entry for each of the "
                 f"{len(inputs)} rows of {x}."
             )
-        return (
-            inputs[:, None] if inputs.ndim == 1 else inputs,
-            self._names(labels, y),
-            sites if sites is None else self._names(sites, "site"),
-        )
+        for key, values in ((y, labels), (f"site{suffix}", sites)):
+            if values is not None and values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise InputError(
+                    f"{self.path}: {key} must hold numbers or text, with none missing."
+                )
+        if sites is not None:
+            names, codes = coded(sites.astype(str) if sites.dtype.kind == "S" else sites)
+            sites = np.array(names)[codes]
+        labels = labels.astype(str) if labels.dtype.kind == "S" else labels
+        return inputs[:, None] if inputs.ndim == 1 else inputs, labels, sites
 
-    def _names(self, values: np.ndarray, key: str) -> np.ndarray:
-        if values.dtype.kind != "f":
-            return values.astype(str)
-        if not (np.isfinite(values) & (values == values.round())).all():
-            raise InputError(
-                f"{self.path}: {key} must hold whole numbers or text, with none missing."
-            )
-        return values.astype(np.int64).astype(str)
+
+def files_under(root: Path) -> Iterator[Path]:
+    """Also in linked folders, but for hidden ones and links that lead back up."""
+    for folder, inner, names in os.walk(root, followlinks=True):
+        here = Path(folder).resolve()
+        inner[:] = [
+            name
+            for name in inner
+            if not name.startswith(_HIDDEN) and not here.is_relative_to((here / name).resolve())
+        ]
+        yield from (Path(folder, name) for name in names if not name.startswith(_HIDDEN))
+
+
+def refuse_leaf(file: Path) -> None:
+    if file.suffix.lower() == ".json":
+        raise InputError(f"{file} is JSON. If it is in LEAF's format, set dataset=leaf.")
 
 
 def _form(inputs: np.ndarray, sites: np.ndarray | None) -> tuple:
     return inputs.shape[1:], inputs.dtype == np.uint8, sites is None
 
 
-def _channels_first(inputs: np.ndarray) -> np.ndarray:
+def channels_first(inputs: np.ndarray) -> np.ndarray:
     if inputs.ndim == 3 and inputs.dtype == np.uint8:
         return inputs[:, None]
     if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
@@ -125,6 +145,7 @@ def _channels_first(inputs: np.ndarray) -> np.ndarray:
 class Images(OwnSource):
     """A folder per class, optionally inside a folder per site, and inside train and test."""
 
+    path: Name
     size: Count | None = None
     """Resize to a square of this many pixels."""
 
@@ -132,9 +153,8 @@ class Images(OwnSource):
         root = Path(self.path).expanduser()
         files = sorted(
             file
-            for file in root.glob("*/**/*")
-            if file.suffix[1:].lower() in _IMAGE_TYPES
-            and not any(part.startswith((".", "__")) for part in file.relative_to(root).parts)
+            for file in files_under(root)
+            if file.suffix[1:].lower() in _IMAGE_TYPES and file.parent != root
         )
         if not files:
             raise InputError(
@@ -160,17 +180,17 @@ class Images(OwnSource):
         is_test = np.array([split == test for split, _ in kept.values()])
         sites = names[:, 0] if names.shape[1] == 2 else None
         return Examples(
-            self._pixels(list(kept)), names[:, -1], is_test if is_test.any() else None, sites, notes
+            self.pixels(list(kept)), names[:, -1], is_test if is_test.any() else None, sites, notes
         )
 
     def _place(self, file: Path) -> tuple[str, list[str]]:
         """Its split, and the other folders that it is in."""
         folders = file.parent.relative_to(Path(self.path).expanduser()).parts
         *outer, label = map(str.strip, folders)
-        split = next((_SPLITS[folded(name)] for name in outer if folded(name) in _SPLITS), "train")
-        return split, [name for name in outer if folded(name) not in _SPLITS] + [label]
+        split = next((SPLITS[folded(name)] for name in outer if folded(name) in SPLITS), "train")
+        return split, [name for name in outer if folded(name) not in SPLITS] + [label]
 
-    def _pixels(self, files: list[Path]) -> np.ndarray:
+    def pixels(self, files: list[Path]) -> np.ndarray:
         from PIL import Image, ImageOps
 
         images: list[np.ndarray] = []

@@ -17,7 +17,8 @@ import safetensors.numpy
 from pydantic.dataclasses import dataclass
 
 from common.config import Name
-from common.data.dataset import Examples, Outline, Source
+from common.data.dataset import Outline
+from common.data.source import Examples, Source
 from common.errors import InputError, listing
 from common.files import write_atomically
 from common.inputs import content_digest

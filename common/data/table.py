@@ -1,35 +1,71 @@
-"""The user's table, as CSV or Parquet: one example a row."""
+"""The user's tables: one example a row, in one file or in one file a site."""
 
+import glob
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from pydantic.dataclasses import dataclass
 
-from common.config import Name, Names
-from common.data.dataset import Examples
-from common.data.delimited import existing_file
-from common.data.own import OwnSource
+from common.config import Name, Names, listed
+from common.data.delimited import existing_file, folded
+from common.data.own import OwnSource, files_under, refuse_leaf
+from common.data.source import Examples
+from common.data.table_format import PARQUET, TEXT, WORKBOOKS, TableFormat
+from common.errors import InputError, listing
 
 
 @dataclass(kw_only=True, frozen=True)
-class Table(OwnSource):
-    label: Name
+class Table(TableFormat, OwnSource):
+    path: Name | tuple[Name, ...]
+    """A file, or a folder, glob or list of them."""
     site: Name | None = None
-    """The column that says which node holds a row."""
-    test_path: Name | None = None
+    """The column that says which node holds a row. Without one, each of several files is a site."""
+    test_path: Name | tuple[Name, ...] | None = None
     drop: Names = ()
     """Columns to leave out."""
-    text: Names = ()
-    """Columns to take as categories, exactly as written."""
-    decimal: Literal["point", "comma"] | None = None
 
     def files(self) -> list[Path]:
-        test = [existing_file(self.test_path, "dataset.test_path")] if self.test_path else []
-        return super().files() + test
+        return _tables_at(self.path, "path") + _tables_at(self.test_path or (), "test_path")
 
     def read(self) -> Examples:
-        from common.data.columns import read_table  # pandas is slow to import
+        from common.data.columns import TableFile, read_tables  # pandas is slow to import
 
-        self.require_memory(25 * sum(file.stat().st_size for file in self.files()))
-        columns = self.label, self.site, self.drop, self.text
-        return read_table(self.files(), self.require_memory, *columns, self.decimal)
+        if bool(self.document) != bool(self.tokenizer):
+            raise InputError("dataset.document and dataset.tokenizer go together. Set both.")
+        test = _tables_at(self.test_path or (), "test_path")
+        training = [file for file in _tables_at(self.path, "path") if file not in test] or test
+        self.require_memory(25 * sum(file.stat().st_size for file in training + test))
+        sites = (
+            _site_names(training) if len(training) > 1 and not self.site else [""] * len(training)
+        )
+        by_folded = {folded(site): site for site in sites}
+        test_sites = [by_folded.get(folded(name), "") for name in _site_names(test)]
+        files = [TableFile(*each, False) for each in zip(training, sites, strict=True)]
+        files += [TableFile(*each, True) for each in zip(test, test_sites, strict=True)]
+        return read_tables(files, self, self.site, self.drop, self.require_memory)
+
+
+def _tables_at(paths: str | Sequence[str], key: str) -> list[Path]:
+    files = []
+    for text in listed(paths):
+        path = Path(text).expanduser()
+        if path.is_dir():
+            suffixes = TEXT + WORKBOOKS + PARQUET
+            found = [file for file in files_under(path) if file.suffix.lower() in suffixes]
+            if not found:
+                raise InputError(f"dataset.{key}={text} holds no file of {listing(suffixes)}.")
+        else:
+            matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+            found = [Path(it) for it in matches if Path(it).is_file() and "~$" not in it]
+        files += sorted(found) or [existing_file(text, f"dataset.{key}")]
+    for file in files:
+        refuse_leaf(file)
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _site_names(files: Sequence[Path]) -> list[str]:
+    """The files' names, or their folders' if only those differ."""
+    for names in ([file.stem for file in files], [file.absolute().parent.name for file in files]):
+        if len(set(map(folded, names))) == len(names):
+            return names
+    raise InputError(f"Each file is a site, but their names are not distinct: {listing(files)}.")

@@ -37,7 +37,7 @@ def _predictions(
 def score(
     model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None, step: int
 ) -> list[dict]:
-    """Each row's scores. With `sites`, also its accuracy on the examples of its own site."""
+    """Each row's scores. With `sites`, also its score on the examples of its own site."""
     distinct, positions = _predictions(model, rows, data.inputs, step)
     finite = rows.sum(1).isfinite().tolist()
     distinct = {row: it if finite[row] else it * math.nan for row, it in distinct.items()}
@@ -45,10 +45,14 @@ def score(
     scores = [dict(shared[row]) for row in positions]
     for own_scores, row, site in zip(scores, positions, sites or (), strict=False):
         at_site = data.sites == site
-        local = at_site.any() and model.objective.scores(
-            distinct[row][at_site], data.labels[at_site]
+        local = (
+            model.objective.scores(distinct[row][at_site], data.labels[at_site])
+            if at_site.any()
+            else {}
         )
-        own_scores["site_accuracy"] = local["accuracy"] if local else math.nan
+        for key in ("accuracy", "score"):
+            if key in own_scores:
+                own_scores[f"site_{key}"] = local.get(key, math.nan)
     return scores
 
 

@@ -29,7 +29,7 @@ SURVEYED_EXAMPLES = 4
 def survey(module: nn.Module, data: Dataset, objective: Objective, seed: int) -> Survey:
     """A dry pass that checks that the module fits the data. It is left ready to train."""
     inputs = data.train.inputs[torch.arange(SURVEYED_EXAMPLES) % len(data.train)]
-    wanted = len(inputs), objective.width
+    wanted, outputs_name = (len(inputs), objective.width), "logits" if data.classes else "outputs"
     try:
         module.to(inputs.device).float()
         if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
@@ -42,14 +42,16 @@ def survey(module: nn.Module, data: Dataset, objective: Objective, seed: int) ->
         for outputs in (outputs_in(output), evaluate(module, inputs)):
             shape = objective.predictions(outputs).shape
             if shape != wanted:
+                hint = " With two classes, one logit an example will do." if data.classes else ""
                 raise ValueError(
-                    f"for a batch of {len(inputs)} it must return logits of shape {list(wanted)}, "
-                    f"not {list(shape)}. With two classes, one logit an example will do."
+                    f"for a batch of {len(inputs)} it must return {outputs_name} of shape "
+                    f"{list(wanted)}, not {list(shape)}.{hint}"
                 )
     except Exception as error:
+        task = f"in {len(data.classes)} classes" if data.classes else "for a regression"
         raise InputError(
-            f"The model does not fit the data (examples of shape {list(data.shape)} in "
-            f"{len(data.classes)} classes): {error}"
+            f"The model does not fit the data (examples of shape {list(data.shape)} {task}): "
+            f"{error}"
         ) from error
     module.train()
     initial.restore(initial.written())

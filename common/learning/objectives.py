@@ -5,9 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from common.data import Dataset
+from common.learning import metrics
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Of predictions and labels, summed over the examples."""
@@ -23,30 +27,106 @@ class Objective(Protocol):
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor: ...
 
+    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """A sum that rises with the metric, and has a gradient."""
+
     def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        """Columns of metrics.csv. The loss is NaN for a model that has diverged."""
+        """Columns of metrics.csv, with the metric as `score`. A diverged model's loss is NaN."""
+
+    def baseline(self, labels: Tensor) -> float:
+        """The score of the best constant prediction."""
+
+
+def objective_for(data: Dataset, metric: str, balanced: bool) -> Objective:
+    if not data.classes:
+        return Regression(data.label_moments[1])
+    counts = data.train.labels.bincount(minlength=len(data.classes))
+    balancing = len(data.train) / (counts.count_nonzero() * counts.clamp_min(1))
+    return Classification(len(data.classes), metric, balancing, balanced)
 
 
 @dataclass(frozen=True)
 class Classification:
     width: int
+    metric: str
+    balancing: Tensor
+    """By class, the weights under which all count alike in the pooled data."""
+    balances_loss: bool
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        """One logit z stands for the two (0, z)."""
-        return functional.pad(outputs, (1, 0)) if outputs.shape[-1] == 1 else outputs
+        return as_logits(outputs)
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(predictions, labels, reduction="sum")
+        weights = self.balancing if self.balances_loss else None
+        return functional.cross_entropy(predictions, labels, weights, reduction="sum")
+
+    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """The expected right answers. Unlike the loss, it ignores errors made worse."""
+        hits = predictions.softmax(1).gather(1, labels[:, None])[:, 0]
+        return hits.sum() if self.metric == "accuracy" else hits @ self.balancing[labels]
 
     def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        """A diverged model scores chance."""
         loss = functional.cross_entropy(predictions.double(), labels).item()
         hits = (predictions.argmax(1) == labels).double()
         if not math.isfinite(loss):
             hits, loss = torch.full_like(hits, 1 / self.width), math.nan
         recalls = labels.bincount(hits) / labels.bincount()
-        return {
+        scores = {
             "accuracy": round(hits.mean().item(), 12),
             "loss": loss,
             "balanced_accuracy": round(recalls.nanmean().item(), 12),
         }
+        if self.metric in scores:
+            score = scores[self.metric]
+        elif math.isnan(loss):
+            score = metrics.chance(self.metric, self.width)
+        elif self.metric == "auc":
+            score = metrics.auc(_array(labels), _array(predictions.double()))
+        else:
+            score = metrics.recall_or_f1(self.metric, _array(labels), _array(predictions))
+        return scores | {"score": round(score, 12)}
+
+    def baseline(self, labels: Tensor) -> float:
+        """The commonest class is best, but for the recall and F1 of the second of two."""
+        logits = torch.eye(self.width, device=labels.device)
+        constants = logits[labels.bincount().argmax()], logits[-1]
+        return max(self.scores(it.expand(len(labels), -1), labels)["score"] for it in constants)
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Least squares on standardised labels."""
+
+    label_std: float
+    width = 1
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        return (predictions[:, 0] - labels).square().sum()
+
+    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        return -self.loss(predictions, labels)
+
+    def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
+        """R^2 has no lower limit. The score stops at chance, or one run could decide any mean."""
+        predictions, labels, chance = predictions.double(), labels.double(), metrics.chance("r2", 1)
+        loss = self.loss(predictions, labels).item() / len(labels)
+        if not math.isfinite(loss):
+            return {"r2": math.nan, "loss": math.nan, "rmse": math.nan, "score": chance}
+        r2 = round(metrics.r2(_array(labels), _array(predictions)), 12)
+        rmse = self.label_std * math.sqrt(loss)
+        return {"r2": r2, "loss": loss, "rmse": rmse, "score": max(r2, chance)}
+
+    def baseline(self, labels: Tensor) -> float:
+        return 0.0  # their mean, by the definition of R^2
+
+
+def as_logits(outputs: Tensor) -> Tensor:
+    """One logit z stands for the two (0, z)."""
+    return functional.pad(outputs, (1, 0)) if outputs.shape[-1] == 1 else outputs
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy()

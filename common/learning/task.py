@@ -18,7 +18,7 @@ from common.errors import InputError, NotApplicable
 from common.learning.flat import SURVEYED_EXAMPLES, FlatModel, survey
 from common.learning.minibatches import Minibatches, steps_in_epochs
 from common.learning.models import build_module
-from common.learning.objectives import Classification
+from common.learning.objectives import objective_for
 from common.learning.training import Trainer
 from common.streams import seed_for, stratified, stream
 
@@ -59,7 +59,7 @@ class Task:
     def fresh_model(self) -> Tensor:
         """Another draw of the initial model."""
         seed = seed_for(self.config.seed, "target")
-        module = build_module(self.architecture, self.data.shape, len(self.data.classes), seed)
+        module = build_module(self.architecture, self.data.shape, self.data.outputs, seed)
         survey(module, self.data, self.model.objective, seed)
         return self.model.row_of(module.state_dict())
 
@@ -92,16 +92,18 @@ class Task:
         ]
 
     def root_set(self, purpose: str) -> np.ndarray:
-        labels = self.data.train.labels.cpu().numpy()
-        return stratified(labels, ROOT_SET_SIZE, stream(self.config.seed, purpose))
+        return stratified(
+            self.data.train.strata(), ROOT_SET_SIZE, stream(self.config.seed, purpose)
+        )
 
 
 def build_task(
     config: Config, model: Chosen, data: Dataset, shards: Sequence[np.ndarray], device: torch.device
 ) -> Task:
     """Refuses a model that does not fit the data, or the memory."""
-    on_device, objective = data.to(device), Classification(len(data.classes))
-    module = build_module(model, data.shape, len(data.classes), config.seed)
+    on_device = data.to(device)
+    objective = objective_for(on_device, config.judged_by, config.train.class_weights is not None)
+    module = build_module(model, data.shape, data.outputs, config.seed)
     try:
         seen = survey(module, on_device, objective, config.seed)
     except InputError as misfit:

@@ -17,14 +17,16 @@ from common.catalog import is_plain
 from common.compute import hardware
 from common.config import Config
 from common.errors import NotApplicable, exit_as_failure
-from common.files import StorageError, plain
+from common.files import StorageError, json_text, plain
 from common.inputs import Changed
 from common.run.plan import Plan
 from common.run.recorder import History, Recorder
+from common.run.saved_model import description_of
 from common.run.simulation import Simulation
 from common.run.state import State
 from common.store import checkpoint
 from common.store.results import (
+    DESCRIPTION,
     SCORED,
     Damaged,
     Result,
@@ -37,7 +39,7 @@ from common.store.results import (
 log = logging.getLogger("fldl")
 
 OnRound = Callable[[int, float | None], None]
-"""Told the rounds done, and the mean accuracy if that round was evaluated."""
+"""Told the rounds done, and the mean score if that round was evaluated."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -108,7 +110,8 @@ def _whole_result(plan: Plan) -> Result | None:
     result = read_result(plan.folder)
     if result is None or result.status not in SCORED:
         return None
-    models = [model_file(name) for name in plan.roster.honest_names if plan.config.save_models]
+    models = [DESCRIPTION, *map(model_file, plan.roster.honest_names)]
+    models = models if plan.config.save_models else []
     if not all(name in result.summary["checksums"] for name in models):
         return None
     require_whole(result, ["config.yaml", "run.json", *models])
@@ -186,9 +189,9 @@ class _Loop:
                 seconds = time.perf_counter() - clock
                 history.round_seconds += [seconds / count] * count
                 clock = time.perf_counter()
-            accuracy = None
+            score = None
             if recorder.is_due(state):
-                accuracy = statistics.fmean(row["accuracy"] for row in recorder.evaluate(state))
+                score = statistics.fmean(row["score"] for row in recorder.evaluate(state))
                 history.evaluation_seconds += time.perf_counter() - clock
                 if recorder.beyond_recovery(state):
                     return
@@ -198,7 +201,7 @@ class _Loop:
                 if self._signals:
                     return
             if self._on_round:
-                self._on_round(state.round, accuracy)
+                self._on_round(state.round, score)
             if timed:
                 clock = time.perf_counter()
 
@@ -207,6 +210,7 @@ class _Loop:
         steps = self._state.round * self._simulation.task.steps_per_round
         for name, row in zip(self._plan.roster.honest_names, self._state.models, strict=True):
             yield model_file(name), safetensors.torch.save(model.state_dict(row, steps))
+        yield DESCRIPTION, json_text(description_of(self._simulation.task.data)).encode()
 
     def _save(self) -> None:
         try:

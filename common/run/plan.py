@@ -12,7 +12,8 @@ from common.aggregators.defence import Defence
 from common.attacks.adversary import Adversary, build_adversary
 from common.catalog import Catalog, Chosen
 from common.compute import hardware
-from common.config import Config
+from common.config import Config, listed
+from common.data import Split
 from common.errors import InputError, NotApplicable, listing
 from common.files import plain
 from common.inputs import Changed, Readings, content_digest, once, pinned
@@ -75,16 +76,23 @@ class Plan(Setup, abc.ABC):
         """Checks everything that can be checked before training."""
         with hardware.computing_on(self.device):
             data = self.load_data()
-            if not len(getattr(data, self.config.eval.split)):
-                raise InputError(
-                    "eval.split=validation needs examples: set dataset.validation=0.1."
-                )
+            self._require_held_out(getattr(data, self.config.eval.split))
             task = build_task(self.config, self.model, data, self.shards(), self.device)
             schedule = self.schedule(self.links())
             defence = self._new_defence(task, schedule)
             self._require_inputs(defence, schedule)
             adversary = self._new_adversary(task, schedule) if self.attacked else None
             return self._simulation(task, schedule, self._new_channel(), defence, adversary)
+
+    def _require_held_out(self, held_out: Split) -> None:
+        metric, labels = self.config.judged_by, held_out.labels.unique()
+        if not len(labels):
+            raise InputError("eval.split=validation needs examples: set dataset.validation=0.1.")
+        if len(labels) == 1 and metric not in ("accuracy", "balanced_accuracy"):
+            raise InputError(
+                f"metric={metric} needs different labels in the {self.config.eval.split} data, "
+                "but all are alike. Hold out more examples."
+            )
 
     def _require_inputs(self, defence: Defence, schedule: Schedule) -> None:
         """So a control runs exactly if its attacked run does."""
@@ -120,7 +128,7 @@ class Plan(Setup, abc.ABC):
         config, threat, roster = self.config, self.config.adversary, self.roster
         dataset = {key: value for key, value in self.dataset.settings().items() if key != "root"}
         for key in {"path", "test_path"} & dataset.keys():  # the content counts, not the place
-            dataset[key] = dataset[key] and Path(dataset[key]).name
+            dataset[key] = dataset[key] and listing(Path(it).name for it in listed(dataset[key]))
         weights = once(repr([self.model.settings(), self.data]), self._weights_digest)
         numbered = roster.names == tuple(map(str, range(len(roster.names))))
         every = config.eval.every or max(1, config.rounds // 10)
@@ -132,6 +140,8 @@ class Plan(Setup, abc.ABC):
             "dataset": dataset | {"checksum": self.data.checksum},
             "partition": {"name": "sites"} if self.data.sites else self.partition.settings(),
             "model": self.model.settings() | ({"weights": weights} if weights else {}),
+            "objective": config.objective,
+            "metric": config.judged_by,
             "train": config.train.model_dump(),
             "mixing": self.mixing,
             "network": self.network.model_dump(),
@@ -191,7 +201,7 @@ class Plan(Setup, abc.ABC):
         if not (self.model.source and isinstance(self.config.model.name, str)):
             return None
         try:
-            return loaded_weights_digest(self.model, self.data.shape, self.data.classes)
+            return loaded_weights_digest(self.model, self.data.shape, self.data.outputs)
         except (Exception, SystemExit):  # the plug-in's own fault, which its run will record
             return None
 

@@ -7,8 +7,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
+from common.config import Config
+from common.data import Split
+from common.data.source import strata_within
 from common.errors import listing
 from common.learning import evaluation
 from common.network.wiring import Group
@@ -16,6 +20,8 @@ from common.run.plan import Plan
 from common.run.simulation import Simulation
 from common.run.state import State
 from common.streams import stratified, stream
+
+_NOT_AVERAGED = ("round", "node", "score", "accuracy", "site_score", "site_accuracy", "bytes")
 
 
 @dataclass
@@ -38,11 +44,8 @@ class History:
 class Recorder:
     def __init__(self, plan: Plan, simulation: Simulation, history: History) -> None:
         self._plan, self._simulation, self.history = plan, simulation, history
-        data, settings = simulation.task.data, plan.config.eval
-        self._held_out = getattr(data, settings.split)
-        strata = self._held_out.sites * len(data.classes) + self._held_out.labels
-        chosen = stratified(strata.cpu().numpy(), settings.samples, stream(0, "evaluation"))
-        self._sample = self._held_out.take(chosen)
+        self._held_out = getattr(simulation.task.data, plan.config.eval.split)
+        self._sample = self._held_out.take(_sample_of(self._held_out, plan.config))
 
     def is_due(self, state: State) -> bool:
         every = self._plan.settings["eval"]["every"]
@@ -112,18 +115,16 @@ class Recorder:
 
     def summary(self, state: State) -> dict[str, Any]:
         history, last, adversary = self.history, self._last_rows(), self._simulation.adversary
-        accuracies = {row["node"]: row["accuracy"] for row in last}
-        averaged = [
-            key for key in last[0] if key not in ("round", "node", "site_accuracy", "bytes")
-        ]
+        averaged = [key for key in last[0] if key not in _NOT_AVERAGED]
         means = {key: statistics.fmean(row[key] for row in last) for key in averaged}
         diverged = math.isnan(means["loss"])
-        summary = {
+        summary: dict[str, Any] = {
             "status": "diverged" if diverged else "finished",
             "rounds": state.round,
-            "accuracy_mean": round(means.pop("accuracy"), 12),
-            "accuracy_worst": min(accuracies.values()),
-            "accuracy_by_node": accuracies,
+            "metric": self._plan.config.judged_by,
+            **_over_nodes("score", last),
+            "score_baseline": self._simulation.task.model.objective.baseline(self._held_out.labels),
+            **_over_nodes("accuracy", last),
             **means,
             "classes_skewed": self._simulation.task.data.skewed,
             "ms_per_round": 1e3 * statistics.median(history.round_seconds),
@@ -143,7 +144,8 @@ class Recorder:
             with adversary.attack_with(state.tracks[0].adversary) as attack:
                 summary |= attack.facts()
         if "victim" in summary:
-            summary["accuracy_victim"] = accuracies[summary["victim"]]
+            victim = next(row for row in last if row["node"] == summary["victim"])
+            summary |= {f"{key}_victim": victim.get(key) for key in ("score", "accuracy")}
         return summary
 
     def _last_rows(self) -> list[dict[str, Any]]:
@@ -166,3 +168,24 @@ class Recorder:
             cause = "If the control (attack=none) finishes, the attack did that."
         node = self._plan.roster.honest_names[rank]
         return f"By round {state.round}, the model of node {node} {symptom}. {cause}"
+
+
+def _sample_of(held_out: Split, config: Config) -> np.ndarray:
+    """The same for every seed. Metrics other than accuracy need an example of each class."""
+    strata = held_out.strata()
+    by_site = strata_within(held_out.sites.cpu().numpy(), strata)
+    chosen = stratified(by_site, config.eval.samples, stream(0, "evaluation"))
+    if config.judged_by == "accuracy":
+        return chosen
+    classes, firsts = np.unique(strata, return_index=True)
+    return np.union1d(chosen, firsts[~np.isin(classes, strata[chosen])])
+
+
+def _over_nodes(key: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """All None for a regression's accuracy."""
+    values = {row["node"]: row[key] for row in rows if key in row}
+    return {
+        f"{key}_mean": round(statistics.fmean(values.values()), 12) if values else None,
+        f"{key}_worst": min(values.values(), default=None),
+        f"{key}_by_node": values or None,
+    }

@@ -14,7 +14,7 @@ from common.attacks import ATTACKS, Attack, build_attack
 from common.catalog import Catalog, Chosen
 from common.compute import hardware
 from common.config import Config, Network
-from common.data import DATASETS, Dataset, Outline, load_dataset, outline_of
+from common.data import DATASETS, Dataset, Outline, Source, load_dataset, outline_of
 from common.data.delimited import folded
 from common.data.partition import PARTITIONS
 from common.errors import InputError
@@ -59,8 +59,17 @@ class Setup:
         return network if network.participation < 1 else network.replace({"spell": 1})
 
     @cached_property
+    def source(self) -> Source:
+        config, regression = self.config, self.config.objective == "regression"
+        if regression != (config.judged_by == "r2"):
+            raise InputError(f"metric={config.metric} does not suit objective={config.objective}.")
+        if regression and config.train.class_weights:
+            raise InputError("A regression has no classes. Unset train.class_weights.")
+        return self.dataset(regression=regression)
+
+    @cached_property
     def data(self) -> Outline:
-        return once(self.dataset(), lambda: outline_of(self.dataset()))
+        return once(self.source, lambda: outline_of(self.source))
 
     @cached_property
     def device(self) -> torch.device:
@@ -77,7 +86,9 @@ class Setup:
         path, directed = str(topology.options["path"]), topology.options.get("directed", False)
         if not isinstance(directed, bool):
             raise InputError(f"topology.directed={directed} is not valid. Expected: true or false.")
-        return once(("graph", path, directed), lambda: read_graph(path, directed))
+        weight = topology.options.get("weight")
+        options = path, directed, None if weight is None else str(weight)
+        return once(("graph", *options), lambda: read_graph(*options))
 
     @cached_property
     def roster(self) -> Roster:
@@ -123,8 +134,8 @@ class Setup:
         return getattr(self._new_attack(), "epsilon", None)
 
     def load_data(self) -> Dataset:
-        data = load_dataset(self.dataset())
-        if outline_of(self.dataset()).checksum != self.data.checksum:
+        data = load_dataset(self.source)
+        if outline_of(self.source).checksum != self.data.checksum:
             raise Changed("The data")
         return data
 
@@ -139,7 +150,7 @@ class Setup:
                 "Use fewer."
             )
         rng = stream(self.config.seed, "partition")
-        return self.partition.call_with(labels=train.labels.numpy(), nodes=len(honest), rng=rng)
+        return self.partition.call_with(labels=train.strata(), nodes=len(honest), rng=rng)
 
     def site_of(self, node: int) -> int:
         """Its position among the sites, or -1."""

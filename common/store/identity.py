@@ -12,7 +12,13 @@ from common.inputs import code_digest, digest_of
 # Code that shows, stores or schedules results, and so cannot change one.
 _WITHOUT_EFFECT = (
     *("cli/*", "store/*", "errors.py", "files.py", "main.py"),
-    *("run/sweep.py", "run/estimate.py", "compute/memory.py", "aggregators/check.py"),
+    *(
+        "run/sweep.py",
+        "run/estimate.py",
+        "run/saved_model.py",
+        "compute/memory.py",
+        "aggregators/check.py",
+    ),
 )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
+DESCRIPTION = "models/description.json"
 SCORED = ("finished", "diverged")
 _LONGEST_NAME = 230  # file systems allow 255 bytes
 _LIBRARIES = ("fldl-bench", "torch", "torchvision", "flwr", "hydra-core", "numpy", "networkx")
@@ -49,16 +50,21 @@ class Result:
         return self.run["settings"]
 
     @property
+    def metric(self) -> str:
+        return self.settings.get("metric", "accuracy")
+
+    @property
     def rows(self) -> list[dict[str, Any]]:
         """metrics.csv, with node names as text."""
         if self.status not in SCORED:
             return []
         kinds: dict[str, Any] = {"round": int, "node": from_text}
         with (self.folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
-            return [
+            rows = [
                 {key: kinds.get(key, float)(cell or "nan") for key, cell in row.items()}
                 for row in csv.DictReader(file)
             ]
+        return [row if "score" in row else row | {"score": row["accuracy"]} for row in rows]
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":
@@ -77,7 +83,7 @@ def read_result(folder: Path) -> Result | None:
         )
         if summary["format"] > FORMAT:
             raise InputError(f"{folder} was written by a newer fldl-bench. Upgrade to read it.")
-        result = Result(folder, summary, run, reused=True)
+        result = Result(folder, _with_scores(summary), run, reused=True)
         if result.settings["setting"] != summary["setting"]:
             raise ValueError("run.json belongs to another run")
         if result.status in SCORED and summary["metrics_checksum"] != digest_of(
@@ -89,6 +95,16 @@ def read_result(folder: Path) -> Result | None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{folder} is damaged ({type(error).__name__}: {error}).") from error
     return result
+
+
+def _with_scores(summary: dict[str, Any]) -> dict[str, Any]:
+    """Results of 0.1.0 were all judged by accuracy, and have no baseline."""
+    if "metric" in summary or summary["status"] not in SCORED:
+        return summary
+    scores = {
+        k.replace("accuracy", "score"): v for k, v in summary.items() if k.startswith("accuracy")
+    }
+    return summary | scores | {"metric": "accuracy", "score_baseline": None}
 
 
 def require_whole(result: Result, names: Iterable[str]) -> None:

@@ -46,7 +46,7 @@ class Claim:
 
 def _judge_noisy(runs: RunsByKey) -> Iterator[Difference]:
     for epsilon in EPSILONS:
-        fl, dl = (runs[s, "none"].accuracy - runs[s, epsilon].accuracy for s in SETTINGS)
+        fl, dl = (runs[s, "none"].score - runs[s, epsilon].score for s in SETTINGS)
         yield Difference(f"epsilon {epsilon:g}: damage, DL - FL", dl - fl)
 
 
@@ -62,9 +62,7 @@ NOISY = Claim(
 
 def _judge_robust_aggregators(runs: RunsByKey) -> Iterator[Difference]:
     for rule in ROBUST_RULES:
-        fl, dl = (
-            runs[rule, s, "none"].accuracy - runs[rule, s, "noisy"].accuracy for s in SETTINGS
-        )
+        fl, dl = (runs[rule, s, "none"].score - runs[rule, s, "noisy"].score for s in SETTINGS)
         yield Difference(f"{rule}: damage, DL - FL", dl - fl)
 
 
@@ -90,7 +88,7 @@ def _against_scclip(attack: str) -> dict[Any, tuple[str, Changes]]:
 def _judge_state_override(runs: RunsByKey) -> Iterator[Difference]:
     for case in SCCLIP_CASES:
         control, attacked = runs[case, "none"], runs[case, "state_override"]
-        yield Difference(f"{case}: accuracy lost", control.accuracy - attacked.accuracy)
+        yield Difference(f"{case}: accuracy lost", control.score - attacked.score)
         nearer = control["model_norm"] - attacked["model_norm"]
         yield Difference(f"{case}: distance to the target lost", nearer, of_accuracy=False)
 
@@ -106,14 +104,14 @@ STATE_OVERRIDE = Claim(
 def victim_and_others(attacked: Runs) -> dict[str, set[str]]:
     summary = attacked.results[0].summary
     victim = {summary["victim"]}
-    return {"victim": victim, "others": set(summary["accuracy_by_node"]) - victim}
+    return {"victim": victim, "others": set(summary["score_by_node"]) - victim}
 
 
 def _judge_sandtrap(runs: RunsByKey) -> Iterator[Difference]:
     for case in SCCLIP_CASES:
         control, attacked = runs[case, "none"], runs[case, "sandtrap"]
         loss = {
-            who: control.accuracy_of(nodes) - attacked.accuracy_of(nodes)
+            who: control.score_of(nodes) - attacked.score_of(nodes)
             for who, nodes in victim_and_others(attacked).items()
         }
         yield Difference(f"{case}: the victim's loss", loss["victim"])

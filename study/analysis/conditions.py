@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from common.cli.display import is_futile_control
 from common.config import Threat, flatten
 from common.store.results import SCORED, Result
 from study.analysis.runs import Runs
@@ -34,6 +35,10 @@ class Condition:
         return Runs([result for result in self.results if result.status in SCORED])
 
     @property
+    def metric(self) -> str:
+        return Runs(self.results).metric
+
+    @property
     def gossips(self) -> bool:
         return self.settings.get("topology", "alone") != "alone"
 
@@ -45,6 +50,8 @@ class Condition:
             flags.append("n/a")
         if any(result.summary["oracle"] for result in self.results):
             flags.append("oracle")
+        if self.scored.results and is_futile_control(self.scored.results):
+            flags.append("no better than a constant")
         return flags
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from common.cli.command import Command
 from common.cli.progress import shown_sweep
 from common.config import Config
+from common.learning.metrics import NAMES
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import SCORED, Result
@@ -40,12 +41,17 @@ class Runs:
         return next((r.summary["reason"] for r in self.results if r.status not in SCORED), "")
 
     @property
+    def metric(self) -> str:
+        """As people call it."""
+        return NAMES[self.results[0].metric]
+
+    @property
     def diverged(self) -> int:
         return sum(result.status == "diverged" for result in self.results)
 
     @property
-    def accuracy(self) -> np.ndarray:
-        return self["accuracy_mean"]
+    def score(self) -> np.ndarray:
+        return self["score_mean"]
 
     def __getitem__(self, key: str) -> np.ndarray:
         """A summary entry by seed: NaN where there is none."""
@@ -55,7 +61,7 @@ class Runs:
         return np.array([measure(r) if r.status in SCORED else math.nan for r in self.results])
 
     def curve(
-        self, column: str = "accuracy", nodes: Container[str] | None = None
+        self, column: str = "score", nodes: Container[str] | None = None
     ) -> dict[int, np.ndarray]:
         """For each evaluated round, the mean over the nodes by seed.
 
@@ -73,7 +79,7 @@ class Runs:
             for round in sorted(set().union(*curves))
         }
 
-    def accuracy_of(self, nodes: Container[str]) -> np.ndarray:
+    def score_of(self, nodes: Container[str]) -> np.ndarray:
         """The final mean over those nodes, by seed."""
         curve = self.curve(nodes=nodes)
         return curve[max(curve)]

@@ -8,6 +8,7 @@ from typing import Any
 from common.attacks import ATTACKS, ScaledAttack
 from common.config import Config
 from common.errors import InputError, NotApplicable
+from common.learning.metrics import chance
 from common.run.estimate import estimate_seconds
 from common.run.plan import Plan
 from common.run.sweep import Sweep
@@ -15,7 +16,7 @@ from common.store.results import SCORED, Result
 from study.analysis.runs import CONTROL, Changes, make_plan, run_groups
 from study.analysis.seats import extreme_seats
 
-MEAN, ONE_NODE = "accuracy_mean", "accuracy_worst"  # the two measures that attacks are ranked by
+MEAN, ONE_NODE = "score_mean", "score_worst"  # the two measures that attacks are ranked by
 # The finalists run on several seeds, as one run's end is noisy. These stay clear of the fresh ones.
 _FINAL_SEED_OFFSETS = (0, 1000, 2000)
 # A search within a round sees how far each sign moves the rule, but not which does more harm.
@@ -199,6 +200,7 @@ def _breakage(results: list[Result], count: int, plans: list[Plan]) -> str:
     control, *attacked = results
     if control.status not in SCORED:
         return f"{count} (too few inputs)"
-    halfway = (control.summary[MEAN] + 1 / plans[0].data.classes) / 2
+    unlearnt = max(0, chance(control.metric, plans[0].data.outputs))
+    halfway = (control.summary[MEAN] + unlearnt) / 2
     broken = any(result.status in SCORED and result.summary[MEAN] < halfway for result in attacked)
     return str(count) if broken else ""

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from common.config import Config
 from common.data.delimited import folded
 from common.network.seats import by_exposure
 from common.run.plan import Plan
 from dl import GossipPlan
-from study.analysis.runs import Changes
+from dl.topologies import torus_rows
+from study.analysis.runs import Changes, make_plan
 
 
 def extreme_seats(plans: Sequence[Plan]) -> dict[str, list[list[str]]]:
@@ -45,6 +47,14 @@ def on_complete_graph(plan: Plan) -> Changes:
     """The changes that put a plan's nodes, under their names, on the complete graph."""
     nodes, mixing = plan.settings["nodes"], "size" if plan.mixing == "size" else None
     return {"topology": "complete", "adversary.links": "graph", "nodes": nodes, "mixing": mixing}
+
+
+def sparse_topology(config: Config) -> str:
+    """The torus, or else the likest graph that suits the number of nodes."""
+    nodes = len(make_plan("fl", config).roster.names)
+    if torus_rows(nodes):
+        return "torus"
+    return "regular" if nodes > 6 else "ring"
 
 
 def _ranking(plan: Plan) -> list[str]:

@@ -14,10 +14,10 @@ Evidence = tuple[list[list[str]], list[Panel]]
 def _noisy(runs: RunsByKey) -> Evidence:
     rows = [["", "FL", "DL, complete graph"]]
     for name, strength in (("no attack", "none"), *((f"epsilon {e:g}", e) for e in EPSILONS)):
-        rows.append([name, *(percent(runs[s, strength].accuracy) for s in SETTINGS)])
+        rows.append([name, *(percent(runs[s, strength].score) for s in SETTINGS)])
     curves = {"FL": runs["fl", 0.05], "DL": runs["dl", 0.05], "no attack": runs["fl", "none"]}
     lines = [
-        Series.over_seeds(s.upper(), {e: runs[s, e].accuracy for e in EPSILONS}) for s in SETTINGS
+        Series.over_seeds(s.upper(), {e: runs[s, e].score for e in EPSILONS}) for s in SETTINGS
     ]
     by_strength = Panel("By strength", "epsilon", "final accuracy", lines)
     return rows, [_curves("epsilon 0.05", curves), by_strength]
@@ -27,7 +27,7 @@ def _robust_aggregators(runs: RunsByKey) -> Evidence:
     rows, panels = [["", "FL, control", "attacked", "DL, control", "attacked"]], []
     for rule in claims.ROBUST_RULES:
         shown = [runs[rule, s, attack] for s in SETTINGS for attack in ("none", "noisy")]
-        rows.append([rule, *(percent(each.accuracy) for each in shown)])
+        rows.append([rule, *(percent(each.score) for each in shown)])
         attacked = {f"{s.upper()}, noisy": runs[rule, s, "noisy"] for s in SETTINGS}
         controls = {f"{s.upper()}, no attack": runs[rule, s, "none"] for s in SETTINGS}
         panels.append(_curves(rule, attacked | controls))
@@ -39,7 +39,7 @@ def _state_override(runs: RunsByKey) -> Evidence:
     for case in SCCLIP_CASES:
         shown = {"no attack": runs[case, "none"], "state-override": runs[case, "state_override"]}
         norms = [f"{each['model_norm'].mean():.2f}" for each in shown.values()]
-        rows.append([case, *(percent(each.accuracy) for each in shown.values()), *norms])
+        rows.append([case, *(percent(each.score) for each in shown.values()), *norms])
         panels.append(_curves(case, shown))
     return rows, panels
 
@@ -51,7 +51,7 @@ def _sandtrap(runs: RunsByKey) -> Evidence:
         row, lines = [case], []
         for who, nodes in claims.victim_and_others(attacked).items():
             for label, each in ((f"{who}, no attack", control), (f"{who}, sandtrap", attacked)):
-                row.append(percent(each.accuracy_of(nodes)))
+                row.append(percent(each.score_of(nodes)))
                 lines.append(Series.over_seeds(label, each.curve(nodes=nodes), each is control))
         rows.append(row)
         panels.append(Panel(case, "round", "accuracy", lines))
@@ -61,14 +61,14 @@ def _sandtrap(runs: RunsByKey) -> Evidence:
 def _connectivity(runs: RunsByKey) -> Evidence:
     rows = [["", "consensus distance", "accuracy"]]
     for name, each in runs.items():
-        rows.append([name, f"{each['consensus_distance'].mean():.2f}", percent(each.accuracy)])
+        rows.append([name, f"{each['consensus_distance'].mean():.2f}", percent(each.score)])
     return rows, [_curves("Disagreement", runs, "consensus_distance"), _curves("Accuracy", runs)]
 
 
 def _knowledge(runs: RunsByKey) -> Evidence:
     rows = [["", "distance to the target", "accuracy"]]
     for name, each in runs.items():
-        rows.append([name, f"{each['target_distance'].mean():.2g}", percent(each.accuracy)])
+        rows.append([name, f"{each['target_distance'].mean():.2g}", percent(each.score)])
     return rows, [_curves("State-override under the mean", runs, "target_distance", log=True)]
 
 

@@ -33,7 +33,8 @@ def panels(contents: Sequence[Panel]) -> Figure:
         handles = _bars(axes, panel) if bars else _lines(axes, panel)
         axes.set(title=textwrap.fill(panel.title, 46), xlabel=panel.x_label, ylabel=panel.y_label)
         if panel.percent:
-            axes.set_ylim(0, 1)
+            means = np.array([mean for series in panel.series for mean in series.mean], float)
+            axes.set_ylim(np.nanmin(means, initial=0), 1)  # R^2 can be negative
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         if panel.log:
             axes.set_yscale("log")
@@ -84,7 +85,7 @@ def heat_map(content: HeatMap) -> Figure:
     axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
     axes.set_yticks(range(len(rows)), rows)
     axes.set(title=textwrap.fill(content.title, 50), ylabel=content.axes[0], xlabel=content.axes[1])
-    figure.colorbar(image, label="mean accuracy", format=PercentFormatter(1))
+    figure.colorbar(image, label=f"mean {content.metric}", format=PercentFormatter(1))
     return figure
 
 

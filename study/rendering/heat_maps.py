@@ -1,4 +1,4 @@
-"""Accuracy by strength and topology, and by attack and aggregator."""
+"""Scores by strength and topology, and by attack and aggregator."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,11 +19,12 @@ from study.analysis.conditions import (
 @dataclass
 class HeatMap:
     title: str
+    metric: str
     axes: tuple[str, str]
     rows: list[str]
     columns: list[str]
     cells: list[list[tuple[float, str]]]
-    """An accuracy, NaN if there is none, and its text."""
+    """A score, NaN if there is none, and its text."""
 
 
 def heat_maps(conditions: Sequence[Condition]) -> list[HeatMap]:
@@ -49,7 +50,7 @@ def _maps(
         rows, columns = list(dict.fromkeys(rows)), list(dict.fromkeys(columns))
         if len(rows) > 1 and len(columns) > 1:
             cells = [[_cell(at.get((row, column))) for column in columns] for row in rows]
-            yield HeatMap(title, axes, rows, columns, cells)
+            yield HeatMap(title, members[0].metric, axes, rows, columns, cells)
 
 
 def _labels(members: Sequence[Condition], keys: Sequence[str], bare: Sequence[str]) -> list[str]:
@@ -61,5 +62,5 @@ def _labels(members: Sequence[Condition], keys: Sequence[str], bare: Sequence[st
 def _cell(condition: Condition | None) -> tuple[float, str]:
     if condition is None or not condition.scored.results:
         return math.nan, "\n".join(condition.flags if condition else [])
-    accuracy = condition.scored.accuracy.mean()
-    return accuracy, "\n".join([f"{accuracy:.0%}", *condition.flags])
+    score = condition.scored.score.mean()
+    return score, "\n".join([f"{score:.0%}", *condition.flags])

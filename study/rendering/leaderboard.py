@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from common.config import flatten
+from common.learning.metrics import NAMES
 from study.analysis.intervals import Estimate
 from study.rendering.findings import Finding, Panel, Series, Table
 
@@ -17,7 +18,7 @@ HEADER = ["", "worst attack", "on one node", "no attack", "worst mean", "worst n
 
 @dataclass
 class Entry:
-    """One rule in one setting. The lists hold one accuracy a seed."""
+    """One rule in one setting. The lists hold one score a seed."""
 
     rule: str
     place: str
@@ -53,7 +54,12 @@ def leaderboards(studies: Sequence[dict[str, Any]]) -> list[Finding]:
                 entry.rule += f" @{source[:6]}"
             board[entry.rule, entry.place] = entry
     contexts = {key: flatten(json.loads(key)) for key in boards}
-    return [_board(boards[key], _title(contexts[key], list(contexts.values()))) for key in boards]
+    return [
+        _board(
+            boards[key], _title(it, list(contexts.values())), NAMES[it.get("metric", "accuracy")]
+        )
+        for key, it in contexts.items()
+    ]
 
 
 def _title(context: dict[str, Any], contexts: list[dict[str, Any]]) -> str:
@@ -66,15 +72,15 @@ def _title(context: dict[str, Any], contexts: list[dict[str, Any]]) -> str:
     return f"Leaderboard: {', '.join(words)}"
 
 
-def _ranking(entries: list[Entry], place: str) -> Table:
-    ranked = sorted(entries, key=lambda entry: -np.mean(entry.worst or [-1]))
+def _ranking(entries: list[Entry], place: str, metric: str) -> Table:
+    ranked = sorted(entries, key=lambda entry: -np.mean(entry.worst or [-np.inf]))
     rows = [entry.cells(entry.rule) for entry in ranked if entry.place == place]
-    return Table(f"{place}: accuracy in percent, best worst case first.", HEADER, rows, left=3)
+    return Table(f"{place}: {metric} in percent, best worst case first.", HEADER, rows, left=3)
 
 
-def _board(board: dict[tuple[str, str], Entry], title: str) -> Finding:
+def _board(board: dict[tuple[str, str], Entry], title: str, metric: str) -> Finding:
     places = list(dict.fromkeys(place for _, place in board))  # FL comes first
-    tables = [_ranking(list(board.values()), place) for place in places]
+    tables = [_ranking(list(board.values()), place, metric) for place in places]
     rules = list(dict.fromkeys(row[0] for table in tables for row in table.rows))
     missing = np.full(max(len(entry.worst) for entry in board.values()), np.nan)
     worst = {place: dict.fromkeys(rules, missing) for place in places}
@@ -90,7 +96,7 @@ def _board(board: dict[tuple[str, str], Entry], title: str) -> Finding:
     tables.append(Table(caption, ["", *places[1:]], rows))
 
     def leader(place: str) -> str:
-        return max(rules, key=lambda rule: np.nan_to_num(worst[place][rule].mean()))
+        return max(rules, key=lambda rule: np.nan_to_num(worst[place][rule].mean(), nan=-np.inf))
 
     best = worst[FL][leader(FL)]
     verdict = f"The best rule in FL is {leader(FL)}, at {best.mean():.1%}."
@@ -98,4 +104,4 @@ def _board(board: dict[tuple[str, str], Entry], title: str) -> Finding:
         gap = Estimate.of(best - worst[place][leader(place)])
         verdict += f" The best in {place}, {leader(place)}, is {gap.points} points below that."
     bars = [Series.over_seeds(place, worst[place]) for place in places]
-    return Finding(title, verdict, [], tables, [Panel(title, "", "worst-case accuracy", bars)])
+    return Finding(title, verdict, [], tables, [Panel(title, "", f"worst-case {metric}", bars)])

@@ -26,16 +26,23 @@ def runs_table(conditions: Sequence[Condition]) -> Table:
     keys = swept_keys(condition.settings for condition in conditions)
     rows = []
     for condition in conditions:
-        runs, scores = condition.scored, ["-", "-"]
+        runs, scores = condition.scored, ["-", "-", "-"]
         if runs.results:
-            worst = f"{100 * runs['accuracy_worst'].mean():.1f}"
-            scores = [Estimate.of(runs.accuracy).percent, worst]
+            worst = f"{100 * runs['score_worst'].mean():.1f}"
+            scores = [
+                Estimate.of(runs.score).percent,
+                worst,
+                percent(runs["score_baseline"]).rstrip("%"),
+            ]
         values = [str(condition.settings.get(key, "")) for key in keys]
         rows.append([*values, ", ".join(condition.flags), str(len(condition.results)), *scores])
     caption = (
-        "Final accuracy in percent, with 95% t-intervals over seeds. Diverged runs score chance."
+        f"Final {_metrics_of(conditions)} in percent, with 95% t-intervals over seeds, and that of "
+        "the best constant prediction. Diverged runs score chance."
     )
-    return Table(caption, [*keys, "flags", "seeds", "mean", "worst node"], rows, len(keys) + 1)
+    return Table(
+        caption, [*keys, "flags", "seeds", "mean", "worst node", "constant"], rows, len(keys) + 1
+    )
 
 
 def pairs(conditions: Sequence[Condition]) -> Finding | None:
@@ -53,20 +60,21 @@ def pairs(conditions: Sequence[Condition]) -> Finding | None:
         f"Of {len(rows)} matched pairs, DL ends below FL in {signs.count(1)} and above it in "
         f"{signs.count(-1)}; {signs.count(0)} are inconclusive."
     )
-    caption = "Mean accuracy, paired by seed. One seed gives no interval, and so no conclusion."
+    metrics = _metrics_of([gossip for gossip, _, _ in matches])
+    caption = f"Mean {metrics}, paired by seed. One seed gives no interval, and so no conclusion."
     table = Table(caption, ["DL run", "flags", "seeds", "FL", "DL", "FL - DL, points"], rows, 2)
     return Finding("FL against DL in all stored runs", verdict, [], [table])
 
 
 def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condition, np.ndarray]]:
-    """Each DL condition, the FL one that is the same in all else, and [2, seeds] accuracies."""
+    """Each DL condition, the FL one that is the same in all else, and [2, seeds] scores."""
 
     def shared(condition: Condition) -> str:
         by_size = condition.settings.get("mixing") == "size"
         return json.dumps([split(condition.settings, PLACE_KEYS)[1], by_size], sort_keys=True)
 
     def by_seed(condition: Condition) -> dict[int, float]:
-        return {r.settings["seed"]: r.summary["accuracy_mean"] for r in condition.scored.results}
+        return {r.settings["seed"]: r.summary["score_mean"] for r in condition.scored.results}
 
     servers = {shared(c): c for c in reversed(conditions) if c.settings["setting"] == "fl"}
     for gossip in conditions:
@@ -88,7 +96,7 @@ def curves(conditions: Sequence[Condition]) -> list[Panel]:
             name = ", ".join([label(condition.settings, keys, ["attack"]), *condition.flags])
             dashed = condition.settings["attack"] == "none"
             series.append(Series.over_seeds(name, condition.scored.curve(), dashed))
-        panels += [Panel(title, "round", "accuracy", some) for some in in_sixes(series)]
+        panels += [Panel(title, "round", _metrics_of(members), some) for some in in_sixes(series)]
     return panels
 
 
@@ -97,8 +105,12 @@ def examples(conditions: Sequence[Condition]) -> list[tuple[str, Result]]:
     gossip = [c for c in conditions if c.gossips and c.scored.results]
     keys = swept_keys(condition.settings for condition in gossip) or ["topology", "attack"]
     firsts = [(label(c.settings, keys), c.scored.results[0]) for c in gossip]
-    firsts.sort(key=lambda it: it[1].summary["accuracy_worst"] - it[1].summary["accuracy_mean"])
+    firsts.sort(key=lambda it: it[1].summary["score_worst"] - it[1].summary["score_mean"])
     return [(f"{name}, seed {result.settings['seed']}", result) for name, result in firsts]
+
+
+def _metrics_of(conditions: Sequence[Condition]) -> str:
+    return " or ".join(dict.fromkeys(condition.metric for condition in conditions))
 
 
 def in_sixes(items: list[Item]) -> list[list[Item]]:

@@ -50,7 +50,7 @@ def test_a_cell_agrees_within_two_points_or_two_deviations(tiny):
 
 def test_an_averaged_cell_is_the_mean_of_the_late_evaluations(tiny):
     result = tiny.run("fl", eval__every=1)
-    by_round = result.metrics.groupby("round").accuracy.mean()
+    by_round = result.metrics.groupby("round").score.mean()
     measured = Cell("late", {}, 0, averaged_from=4).measure(result)
     assert measured == pytest.approx(50 * (by_round[4] + by_round[5]))
 

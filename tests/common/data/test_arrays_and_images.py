@@ -45,3 +45,14 @@ def test_arrays_are_never_unpickled(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.array([{}]), y=[0])
     with pytest.raises(InputError, match="plain arrays"):
         load("arrays", path=str(tmp_path / "data.npz"))
+
+
+def test_a_linked_class_folder_counts_and_a_loop_of_links_ends(tmp_path):
+    for folder in ("set/cats", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(5):
+            Image.new("L", (8, 8), number).save(tmp_path / folder / f"{number}.png")
+    (tmp_path / "set" / "dogs").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set" / "cats" / "up").symlink_to(tmp_path / "set")
+    data = load("images", path=str(tmp_path / "set"))
+    assert data.classes == ("cats", "dogs") and len(data.train) + len(data.test) == 10

@@ -1,5 +1,6 @@
 """Tables and graph files share one rule for numbers."""
 
+import numpy as np
 import pytest
 
 from common.data.delimited import csv_text, separators_of, table_of
@@ -31,7 +32,7 @@ def file_of(tmp_path, first, second):
         (("1,500", "0,5"), [1.5, 0.5]),
         (("1,500", "0.5"), [1500, 0.5]),
         (("1.500", "0,5"), [1500, 0.5]),
-        (("1.500", "900"), [1.5, 900]),
+        (("1.500", "9"), [1.5, 9]),
         (("1'500", "2E-1"), [1500, 0.2]),
     ],
 )
@@ -40,9 +41,10 @@ def test_the_other_numbers_settle_the_decimal_mark(tmp_path, read, cells, values
 
 
 @pytest.mark.parametrize("read", [as_a_table, as_a_graph])
-def test_a_comma_that_nothing_settles_is_refused(tmp_path, read):
-    with pytest.raises(InputError, match=r"line 3 .*'1,500'.* can be read in two ways"):
-        read(file_of(tmp_path, "900", "1,500"))
+@pytest.mark.parametrize("cell", ["1,500", "1.500"])
+def test_a_mark_that_nothing_settles_is_refused(tmp_path, read, cell):
+    with pytest.raises(InputError, match=rf"line 3.*'{cell}'.* can be read in two ways"):
+        read(file_of(tmp_path, "900", cell))
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,14 @@ def test_a_table_s_label_overrules_a_separator_within_its_cells(tmp_path):
     (tmp_path / "table.csv").write_text("tags,outcome\na;b,ill\na;c,well\n")
     examples = Table(path=str(tmp_path / "table.csv"), label="outcome").read()
     assert examples.labels.tolist() == ["ill", "well"]
+
+
+def test_valid_utf_8_is_always_read_as_such(tmp_path):
+    rng = np.random.default_rng(0)
+    names = ["".join(map(chr, rng.integers(0x4E00, 0x9FA5, 4))) for _ in range(200)]
+    for name in ["光稻柜库", "Ã©", *names]:
+        (tmp_path / "links").write_text(f"a,{name}\n", encoding="utf-8")
+        assert read_graph(str(tmp_path / "links")).names == ("a", name)
 
 
 def test_written_text_is_never_a_formula():

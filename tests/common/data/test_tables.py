@@ -61,6 +61,10 @@ FORMS = {
     "missing markers": lambda f: f.to_csv(index=False, na_rep="N/A"),
     "trailing separators": lambda f: f.to_csv(index=False).replace("\n", ",\n"),
     "a repeated header": lambda f: f[:60].to_csv(index=False) + f[60:].to_csv(index=False),
+    "R's write.table": lambda f: f.to_csv(sep=" ", index_label=False, quoting=2, na_rep="NA"),
+    "R's row names": lambda f: f.rename("p{}".format).to_csv(index_label=False, quoting=2),
+    "single quotes": lambda f: f.to_csv(index=False, quotechar="'", quoting=1),
+    "a line break in a cell": lambda f: f.replace("deep blue", "deep\nblue").to_csv(index=False),
     "a row of totals": lambda f: f.to_csv(index=False) + "180000,170000,,,\n",
 }
 
@@ -80,6 +84,68 @@ def test_so_it_is_in_other_encodings_and_as_parquet(tmp_path, frame):
     assert_same(
         load("table", path=str(tmp_path / "table.parquet"), label="outcome", site="site"), clean
     )
+
+
+def test_so_it_is_in_a_workbook_with_a_title_and_other_sheets(tmp_path, frame):
+    def book(**options):
+        return load("table", path=str(tmp_path / "t.xlsx"), label="outcome", site="site", **options)
+
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as writer:
+        pd.DataFrame(["Outcome", "by site"]).to_excel(writer, sheet_name="About", index=False)
+        frame.to_excel(writer, sheet_name="Data", index=False, startrow=3, startcol=1, na_rep="n/a")
+        writer.sheets["Data"]["A1"] = "Patients, 2027"
+    assert_same(book(), table_of(tmp_path, frame.to_csv(index=False)))
+    assert book().notes == ("Left out as a title, in t.xlsx: Patients, 2027",)
+    with pd.ExcelWriter(tmp_path / "t.xlsx", mode="a") as writer:
+        frame[:60].to_excel(writer, sheet_name="Older")
+    with pytest.raises(InputError, match="several tables: Data, Older"):
+        book()
+    assert len(book(sheet="older").train) == 48
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " "])
+def test_so_it_is_without_a_header(tmp_path, frame, separator):
+    text = frame.to_csv(index=False, header=False, sep=separator, na_rep="?")
+    bare = table_of(tmp_path, "Patients\n" + text, header=False, label=-1, site=3)
+    assert_same(bare, table_of(tmp_path, frame.to_csv(index=False)))
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "message"),
+    [
+        ("6,-0.13,0.64,0\n5,0.1,-0.54,1\n3,1.3,0.95,1\n4,0,0,0\n", 3, "line 3 .* looks like data"),
+        ("1.5,2,0\n2.5,3,1\n", 0, "line 1 .* looks like data"),
+        ("1.5,yes\n2.5,no\n3.5,yes\n", "yes", "looks like data"),
+        ("1.5,yes\n2.5,no\n3.5,yes\n", -1, "Unknown column"),
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, text, label, message):
+    with pytest.raises(InputError, match=f"{message}.* dataset.header=false"):
+        table_of(tmp_path, text, label=label, site=None)
+
+
+def test_a_header_may_number_its_columns(tmp_path, frame):
+    text = frame.set_axis(range(5), axis=1).to_csv(index=False)
+    numbered = table_of(tmp_path, text, label=4, site=3)
+    assert_same(numbered, table_of(tmp_path, frame.to_csv(index=False)))
+    assert numbered.notes == ("Line 1 was read as the header, though it holds numbers.",)
+
+
+@pytest.mark.parametrize("second", ["high", '"high', 'high"'])
+def test_a_stray_quote_swallows_no_rows(tmp_path, second):
+    rows = [f"{row},{'ab'[row % 2]},low" for row in range(200)]
+    rows[60], rows[90] = '60,a,"high', f"90,a,{second}"
+    with pytest.raises(InputError, match="line 62 opens a quote"):
+        table_of(tmp_path, "\n".join(["x,y,level", *rows]), label="y", site=None)
+
+
+def test_further_marks_of_a_missing_value(tmp_path, frame):
+    frame.loc[7, "visits"] = 0
+    marked = frame.fillna({"Größe": -9.0, "colour": "Unknown"}).to_csv(index=False)
+    clean = table_of(tmp_path, frame.to_csv(index=False))
+    assert_same(table_of(tmp_path, marked, missing=[-9, "unknown"]), clean)
+    zeros = frame.fillna({"Größe": 0}).to_csv(index=False)
+    assert_same(table_of(tmp_path, zeros, missing={"GRÖSSE": 0}), clean)
 
 
 def test_a_table_s_features_are_scaled_on_training_data_only(tmp_path, frame):
@@ -125,7 +191,7 @@ def test_held_out_data_is_stratified_by_site_and_class(tmp_path, frame):
         (
             lambda f: f.assign(visits=["<5", *f.visits[1:]]),
             {},
-            "'visits', line 2 of table.csv: '<5' is not a plain number",
+            "table.csv: column 'visits', line 2: '<5' is not a plain number",
         ),
         (lambda f: f.assign(visits=f.visits.map("{}%".format)), {}, "is not a plain number"),
         (
@@ -145,7 +211,7 @@ def test_an_ambiguous_or_faulty_table_is_named(tmp_path, frame, edit, options, m
 
 
 def test_a_row_that_is_cut_short_is_named(tmp_path, frame):
-    with pytest.raises(InputError, match=r"Line 122 .* has 2 cells"):
+    with pytest.raises(InputError, match=r"table.csv: line 122 has 2 cells"):
         table_of(tmp_path, frame.to_csv(index=False) + "1,2\n")
 
 
