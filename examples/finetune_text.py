@@ -9,6 +9,8 @@ import peft
 import transformers
 from torch import nn
 
+transformers.logging.disable_progress_bar()
+
 
 class LoRA(nn.Module):
     def __init__(self, classes, encoder: str, rank: int = 4):

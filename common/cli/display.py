@@ -163,10 +163,8 @@ def closing(result: Result) -> None:
         rows = sorted(rows, key=lambda row: row["score"])[:_MOST_ROWS]
     names = [key.replace("score", NAMES[result.metric]).replace("_", " ") for key in columns]
     table(["node", *names], ([row["node"], *(_cell(row, key) for key in columns)] for row in rows))
-    say(
-        outcome(result)
-        + f"; {summary['ms_per_round']:.3g} ms a round, {size(summary['bytes_total'])} sent."
-    )
+    milliseconds, sent = float(_NUMBER(summary["ms_per_round"])), size(summary["bytes_total"])
+    say(f"{outcome(result)}; {milliseconds:g} ms a round, {sent} sent.")
     say(against_constant([result]))
     if result.status == "diverged":
         say(summary["reason"])

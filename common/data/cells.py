@@ -14,9 +14,9 @@ from common.data.sheets import unquoted
 from common.data.table_format import TableFormat
 from common.errors import InputError
 
-_MISSING = {"", "?", "n/a", "#n/a", "nan", "nat", "null", "<na>"}
+_MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>"}
 _DASHES = {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
-_MISSING_NUMBER = _MISSING | _DASHES | {"na", "n.a.", "none", "missing", "."}
+_MISSING_NUMBER = _MISSING | _DASHES | {"n.a.", "none", "missing", "."}
 _NUMBER_WITH_UNIT = re.compile(r"(\W{0,3}|[a-z]{3} )\d[\d.,'\s]*(\W{0,2}| [a-z]{1,3})")
 _FIX = "Correct it, or list the column in dataset.text=[...] or dataset.drop=[...]"
 
@@ -32,14 +32,14 @@ class Values(NamedTuple):
 
 
 def values_of(
-    frame: pd.DataFrame, form: TableFormat, texts: Container[str | None] = ()
+    frame: pd.DataFrame, form: TableFormat, texts: Container[str | None], site: str | None = None
 ) -> dict[str, Values]:
     """Columns that are numbers under only one decimal mark settle it for the others."""
     columns = {name: _Column(frame[name], form) for name in frame.columns}
     free = {name: it for name, it in columns.items() if name not in form.text and name not in texts}
     settled = {it.decimals[0] for it in free.values() if len(it.decimals) == 1}
     return {
-        name: column.values(settled) if name in free else column.texts(name in form.text)
+        name: column.values(settled) if name in free else column.texts(name in (*form.text, site))
         for name, column in columns.items()
     }
 

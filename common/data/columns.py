@@ -94,11 +94,16 @@ def _labelled_rows(
     file: Path,
     notes: list[str],
 ) -> dict[str, Values]:
-    columns = values_of(_with_columns(frame, wanted), form, {site, form.document})
-    if not (kept := columns[form.label].present).all():
+    lines, frame = frame.index, _with_columns(frame, wanted)
+    frame = frame[
+        frame[form.label].ne("").fillna(False)
+    ]  # totals or units need not fit the columns
+    columns = values_of(frame, form, {site, form.document}, site)
+    kept = columns[form.label].present
+    if len(left_out := lines.difference(frame.index[kept])):
         notes.append(
-            f"{(~kept).sum():,} rows of {file.name} have no label and were left out, "
-            f"first line {frame.index[kept.argmin()]}."
+            f"{len(left_out):,} rows of {file.name} have no label and were left out, "
+            f"first line {left_out[0]}."
         )
     if site and (nameless := kept & ~columns[site].present).any():
         line = frame.index[nameless.argmax()]

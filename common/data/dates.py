@@ -58,6 +58,6 @@ def features_of(days: np.ndarray) -> np.ndarray:
 
 
 def _with_century(found: re.Match, template: str) -> str:
-    """As POSIX has it, 69 is 1969, and 68 is 2068."""
-    century = "" if len(found[4]) == 4 else "19" if found[4] >= "69" else "20"
+    """A table's dates are mostly past: 40 is 1940, and 39 is 2039."""
+    century = "" if len(found[4]) == 4 else "19" if found[4] >= "40" else "20"
     return century + found.expand(template)

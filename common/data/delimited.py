@@ -50,7 +50,7 @@ def read_text(file: Path) -> str:
     text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
     if text is None or "\0" in text:
         raise InputError("it is not a text file in UTF-8. Save it as CSV UTF-8.")
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", io.StringIO(text, newline=None).read())
 
 
 def separators_of(text: str) -> list[str]:
@@ -69,7 +69,7 @@ def separators_of(text: str) -> list[str]:
 
 def rows_of(text: str, separator: str, quotes: Quotes = "unchecked") -> Iterator[Row]:
     """The rows that are not blank, with their cells trimmed."""
-    lines = io.StringIO(text.replace("\t", " ") if separator == " " else text, None).readlines()
+    lines = io.StringIO(text.replace("\t", " ") if separator == " " else text).readlines()
     reader, last = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:

@@ -83,9 +83,7 @@ def _positions_in(
 def _categories_in(name: str, texts: np.ndarray, form: TableFormat) -> tuple[np.ndarray, list[str]]:
     """Each text's position among the distinct ones, and the category of each of those."""
     codes, distinct = pd.factorize(texts)
-    if name in form.text:
-        return codes, list(distinct)
-    return codes, ["" if folded(text) == "na" else folded(text) for text in distinct]
+    return codes, list(distinct if name in form.text else map(folded, distinct))
 
 
 def _tokens_of(texts: list[str], form: TableFormat) -> np.ndarray:

@@ -125,6 +125,7 @@ def _workbook_rows(file: Path, form: TableFormat, known: str) -> list[Row]:
         for name in names
         if sheets[name] and not (form.header and _header_in(sheets[name], known) is None)
     ]
+    tables = [name for name in tables if any(len(it) > 1 for _, it in sheets[name])] or tables
     if len(tables) > 1:
         raise InputError(f"it has several tables: {listing(tables)}. Choose with dataset.sheet=...")
     if not tables:
@@ -133,24 +134,26 @@ def _workbook_rows(file: Path, form: TableFormat, known: str) -> list[Row]:
 
 
 def _header_in(rows: Sequence[Row], known: str) -> int | None:
-    """Of the rows that hold the name, the fullest. One cell alone is a title, unless all are."""
-    top = [[_name(it) for it in cells if it != ""] for _, cells in rows[:_HEADER_WITHIN]]
-    alone = all(names == [known] or delimited.is_number(names[0]) for names in top)
+    """Of the rows that hold the name, the widest. One cell alone is a title, unless all are."""
+    top = [list(map(_name, _trimmed(cells))) for _, cells in rows[:_HEADER_WITHIN]]
+    filled = [sum(map(bool, names)) for names in top]
     holding = [row for row, names in enumerate(top) if folded(known) in names]
-    holding = [row for row in holding if len(top[row]) > 1 or alone]
+    holding = [row for row in holding if filled[row] > 1 or max(filled) == 1]
     return max(holding, key=lambda row: len(top[row]), default=None)
 
 
 def _refuse_data_as_header(rows: Sequence[Row], header: int, known: str, notes: list[str]) -> None:
     line, names = rows[header][0], list(map(_name, rows[header][1]))
-    column = names.index(folded(known))
-    others = [cells for _, cells in rows if len(cells) == len(names) and cells != rows[header][1]]
-    is_data = any(_name(cells[column]) == names[column] for cells in others[header:])
     if delimited.is_number(known):  # as names, numbers are positions or years, and so rise
         numbers = [name for name in names if delimited.is_number(name)]
         rising = all(map(str.isdecimal, numbers)) and numbers == sorted(set(numbers), key=int)
-        is_data = not rising or any(len(cells) == len(names) for _, cells in rows[:header])
+        is_data = not rising or any(len(_trimmed(it)) == len(names) for _, it in rows[:header])
         notes.append(f"Line {line} was read as the header, though it holds numbers.")
+    else:
+        below = [list(map(_name, it)) for _, it in rows[header:] if it != rows[header][1]]
+        recurs = {name for row in below for name, it in zip(names, row, strict=False) if it == name}
+        like_values = [name in recurs or delimited.is_number(name) for name in names if name]
+        is_data = folded(known) in recurs and 2 * sum(like_values) > len(like_values)
     if is_data:
         raise InputError(f"line {line} holds '{known}', but looks like data.{_NO_HEADER}")
 

@@ -1,5 +1,6 @@
 """The user's tables: one example a row, in one file or in one file a site."""
 
+import contextlib
 import glob
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ class Table(TableFormat, OwnSource):
             raise InputError("dataset.document and dataset.tokenizer go together. Set both.")
         test = _tables_at(self.test_path or (), "test_path")
         training = [file for file in _tables_at(self.path, "path") if file not in test] or test
-        self.require_memory(25 * sum(file.stat().st_size for file in training + test))
+        self.require_memory(sum(map(_memory_to_read, training + test)))
         sites = (
             _site_names(training) if len(training) > 1 and not self.site else [""] * len(training)
         )
@@ -61,6 +62,17 @@ def _tables_at(paths: str | Sequence[str], key: str) -> list[Path]:
     for file in files:
         refuse_leaf(file)
     return list({file.resolve(): file for file in files}.values())
+
+
+def _memory_to_read(file: Path) -> int:
+    """In bytes, without reading it."""
+    if file.suffix.lower() in PARQUET:
+        import pyarrow.parquet
+
+        with contextlib.suppress(pyarrow.ArrowException, OSError):  # the reader will say why
+            metadata = pyarrow.parquet.read_metadata(file)
+            return 40 * metadata.num_rows * metadata.num_columns
+    return file.stat().st_size * (50 if file.suffix.lower() in WORKBOOKS else 25)
 
 
 def _site_names(files: Sequence[Path]) -> list[str]:

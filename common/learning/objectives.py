@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from common.config import Config
 from common.data import Dataset
 from common.learning import metrics
 
@@ -37,12 +38,13 @@ class Objective(Protocol):
         """The score of the best constant prediction."""
 
 
-def objective_for(data: Dataset, metric: str, balanced: bool) -> Objective:
+def objective_for(data: Dataset, config: Config, device: torch.device) -> Objective:
     if not data.classes:
         return Regression(data.label_moments[1])
     counts = data.train.labels.bincount(minlength=len(data.classes))
+    balanced = config.train.class_weights is not None
     balancing = len(data.train) / (counts.count_nonzero() * counts.clamp_min(1))
-    return Classification(len(data.classes), metric, balancing, balanced)
+    return Classification(len(data.classes), config.judged_by, balancing.to(device), balanced)
 
 
 @dataclass(frozen=True)

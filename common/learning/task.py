@@ -101,8 +101,7 @@ def build_task(
     config: Config, model: Chosen, data: Dataset, shards: Sequence[np.ndarray], device: torch.device
 ) -> Task:
     """Refuses a model that does not fit the data, or the memory."""
-    on_device = data.to(device)
-    objective = objective_for(on_device, config.judged_by, config.train.class_weights is not None)
+    on_device, objective = data.to(device), objective_for(data, config, device)
     module = build_module(model, data.shape, data.outputs, config.seed)
     try:
         seen = survey(module, on_device, objective, config.seed)

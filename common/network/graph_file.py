@@ -73,7 +73,8 @@ def _graph_of(file: Written) -> GraphFile:
             )
         if given.setdefault((usual[source], usual[target]), weight) != weight:
             raise InputError(
-                f"{where} lists {source} - {target} again with another weight. Keep one."
+                f"{where} lists {source} - {target} again with another weight. Keep one, "
+                "or set topology.weight=none."
             )
     mirrored = {(target, source): weight for (source, target), weight in given.items()}
     weights = given if directed else mirrored | given

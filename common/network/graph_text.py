@@ -81,7 +81,10 @@ def _under_header(rows: list[Row], ends: list[int], directed: bool, weight: str 
     name = _weight_column(others, weight)
     columns = [*ends, header.index(name)] if name else ends
     edges = [_edge(line, [cells[column] for column in columns]) for line, cells in body]
-    notes = [f"The column '{name}' was read as the weight."] if name and name != "weight" else []
+    notes = []
+    if others and not weight and name != "weight":
+        found = f"The column '{name}'" if name else f"None of the columns {listing(others)}"
+        notes.append(f"{found} was read as the links' weight.")
     return Written(as_heard(edges, directed), directed, (), notes)
 
 

@@ -40,7 +40,7 @@ def weight_values(links: list[Link]) -> dict[str, float]:
         return next(link.where for link in links if link.weight == cell)
 
     if strays := delimited.misfits(cells):
-        stray, fix = strays[0], "If names contain spaces, separate them with commas"
+        stray, fix = strays[0], "Correct it, or if names contain spaces, separate them with commas"
         if delimited.is_number(stray):
             fix = "Write all weights with the same decimal mark"
         raise InputError(f"{where(stray)} has '{stray}' where a weight should be. {fix}.")

@@ -29,7 +29,7 @@ def as_the_paper_says(run):
     if run.get("attack") == "none":
         damage = 0
     return {
-        "accuracy_mean": 0.9 - damage,
+        "score_mean": 0.9 - damage,
         "at_victim": 0.9 - 2 * damage,
         "elsewhere": 0.9 - damage,
         "model_norm": 1 - damage,
@@ -47,8 +47,8 @@ def verdict_if(claim, where, instead):
         summary = as_the_paper_says(run) | (instead if where.items() <= run.items() else {})
         by_node = {"0": summary["at_victim"], "1": summary["elsewhere"]}
         result = SimpleNamespace(
-            summary=summary | {"victim": "0", "accuracy_by_node": by_node},
-            rows=[{"round": 1, "node": node, "accuracy": value} for node, value in by_node.items()],
+            summary=summary | {"victim": "0", "score_by_node": by_node},
+            rows=[{"round": 1, "node": node, "score": value} for node, value in by_node.items()],
         )
         runs[key] = Runs([result, result])
     return verdict(list(claim.judge(runs)))
@@ -66,11 +66,11 @@ LOCAL = {"adversary.knowledge": "local"}
 @pytest.mark.parametrize(
     ("claim", "where", "instead"),
     [
-        (claims.NOISY, {"setting": "fl", "epsilon": 0.05}, {"accuracy_mean": 0.5}),
-        (claims.NOISY, DL_CONTROL, {"accuracy_mean": 0.6}),  # DL is behind, but not from damage
-        (claims.ROBUST_AGGREGATORS, DL_CONTROL, {"accuracy_mean": 0.6}),
-        (claims.ROBUST_AGGREGATORS, {"attack": "noisy", "setting": "fl"}, {"accuracy_mean": 0.5}),
-        (claims.STATE_OVERRIDE, {"attack": "state_override"}, {"accuracy_mean": 0.95}),
+        (claims.NOISY, {"setting": "fl", "epsilon": 0.05}, {"score_mean": 0.5}),
+        (claims.NOISY, DL_CONTROL, {"score_mean": 0.6}),  # DL is behind, but not from damage
+        (claims.ROBUST_AGGREGATORS, DL_CONTROL, {"score_mean": 0.6}),
+        (claims.ROBUST_AGGREGATORS, {"attack": "noisy", "setting": "fl"}, {"score_mean": 0.5}),
+        (claims.STATE_OVERRIDE, {"attack": "state_override"}, {"score_mean": 0.95}),
         (claims.STATE_OVERRIDE, {"attack": "state_override"}, {"model_norm": 2}),
         (claims.SANDTRAP, {"attack": "sandtrap"}, {"at_victim": 0.92, "elsewhere": 0.99}),
         (claims.SANDTRAP, {"attack": "sandtrap", "topology": "dumbbell"}, {"elsewhere": 0.1}),

@@ -16,8 +16,8 @@ def test_the_tutorial_runs_as_written(cli, tmp_path, monkeypatch):
             exec(code, {})
         elif language == "sh":
             shown.append(cli(*shlex.split(code)[2:]))
-    assert [each.code for each in shown] == [0, 0, 0]
-    assert "Verdict" in shown[1].out
+    assert [each.code for each in shown] == [0, 0, 0, 0]
+    assert "Verdict" in shown[1].out and "The mean AUC" in shown[1].out
     facts = json.loads(
         next(tmp_path.glob("outputs/studies/audit-*/audit.json")).read_text(encoding="utf-8")
     )

@@ -242,7 +242,7 @@ def test_optuna_optimises_the_validation_score(cli, tiny, tmp_path):
     assert "must not tune on the test data" in cli("dl.main", *arguments, "eval.split=test").err
     assert "no one score" in cli("study.compare", *arguments).err
     undirected = [word for word in arguments if "direction" not in word]
-    assert "would seek the lowest accuracy" in cli("dl.main", *undirected).err
+    assert "would seek the lowest score" in cli("dl.main", *undirected).err
 
 
 @pytest.mark.parametrize(

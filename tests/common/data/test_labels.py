@@ -59,3 +59,15 @@ def test_a_class_that_only_the_test_data_has_is_noted(tmp_path):
     (tmp_path / "test.csv").write_text("x,y\n1,0\n2,2\n3,2\n")
     (note,) = labelled(tmp_path, [0, 1] * 10, test_path=str(tmp_path / "test.csv")).notes
     assert note == "Classes without training examples, which no model can learn: 2."
+
+
+def test_r_s_missing_label_is_no_class_but_a_site_may_be_called_so(tmp_path):
+    (tmp_path / "t.csv").write_text("x,y,at\n" + "1,NA,EU\n2,None,NA\n3,Some,EU\n" * 10)
+    data = Table(path=str(tmp_path / "t.csv"), label="y", site="at").load()
+    assert (data.classes, data.sites) == (("None", "Some"), ("EU", "NA"))
+    assert data.notes == ("10 rows of t.csv have no label and were left out, first line 2.",)
+
+
+def test_a_label_may_have_its_column_s_name(tmp_path):
+    (tmp_path / "t.csv").write_text(",age,married\n" + "1,30,married\n2,20,single\n" * 10)
+    assert len(Table(path=str(tmp_path / "t.csv"), label="married").read().labels) == 20

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from torch.testing import assert_close
 
@@ -65,7 +66,7 @@ FORMS = {
     "R's row names": lambda f: f.rename("p{}".format).to_csv(index_label=False, quoting=2),
     "single quotes": lambda f: f.to_csv(index=False, quotechar="'", quoting=1),
     "a line break in a cell": lambda f: f.replace("deep blue", "deep\nblue").to_csv(index=False),
-    "a row of totals": lambda f: f.to_csv(index=False) + "180000,170000,,,\n",
+    "a row of totals": lambda f: f.to_csv(index=False) + "Total,170000,,,\n",
 }
 
 
@@ -260,3 +261,13 @@ def test_sites_and_the_graph_s_nodes_must_match(sited, tmp_path):
         run("Bern Basel\nBasel Zürich\n")
     outsider = run("bern Eve\nEve ZÜRICH\nEve Chur\n", adversary__nodes=["Eve"], attack="alie")
     assert list(outsider.summary["accuracy_by_node"]) == ["bern", "Chur", "ZÜRICH"]
+
+
+def test_a_table_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(psutil.Process().memory_info().rss // 2**20 + 200))
+    pd.DataFrame(np.zeros((10**6, 10), bool)).rename(columns=str).to_parquet(tmp_path / "t.parquet")
+    with (tmp_path / "t.csv").open("wb") as file:
+        file.truncate(10**8)
+    for name in ("t.parquet", "t.csv"):
+        with pytest.raises(InputError, match="GB of memory"):
+            load("table", path=str(tmp_path / name), label="9")

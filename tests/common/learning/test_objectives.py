@@ -55,7 +55,7 @@ def last_outputs(tiny, setting, **settings):
     ],
 )
 def test_fl_matches_scikit_learn_s_linear_model(tiny, tmp_path, load, settings, reference, scoring):
-    tiny = on_table(tiny, tmp_path, load(as_frame=True).frame, **settings, rounds=300)
+    tiny = on_table(tiny, tmp_path, load(as_frame=True).frame, **settings, rounds=1000)
     data = tiny.plan("fl").load_data()
     fitted = reference().fit(data.train.inputs.numpy(), data.train.labels.numpy())
     theirs = sk.get_scorer(scoring)(fitted, data.test.inputs.numpy(), data.test.labels.numpy())
