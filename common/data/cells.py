@@ -18,6 +18,7 @@ _MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>"}
 _DASHES = {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
 _MISSING_NUMBER = _MISSING | _DASHES | {"n.a.", "none", "missing", "."}
 _NUMBER_WITH_UNIT = re.compile(r"(\W{0,3}|[a-z]{3} )\d[\d.,'\s]*(\W{0,2}| [a-z]{1,3})")
+_AMBIGUOUS = "can be read in two ways. Set"
 _FIX = "Correct it, or list the column in dataset.text=[...] or dataset.drop=[...]"
 
 
@@ -72,9 +73,8 @@ class _Column:
     def texts(self, verbatim: bool) -> Values:
         missing = self._missing | (set() if verbatim else _MISSING)
         texts = (it if isinstance(it, str) else f"{it:.15g}" for it in self._distinct)
-        return Values(
-            "text", self._spread(["" if it.casefold() in missing else it for it in texts])
-        )
+        cleaned = ["" if text.casefold() in missing else text for text in texts]
+        return Values("text", self._spread(cleaned))
 
     def _numbers(self, settled: Collection[str]) -> np.ndarray:
         if self._is_typed:
@@ -83,15 +83,11 @@ class _Column:
             try:
                 parsed = delimited.read_numbers(self._written, self.decimals, settled)
             except delimited.AmbiguousNumber as cell:
-                self._refuse(
-                    str(cell), "can be read in two ways. Set dataset.decimal=point or comma"
-                )
+                self._refuse(str(cell), f"{_AMBIGUOUS} dataset.decimal=point or comma")
             by_text: dict[Any, Any] = dict(zip(self._written, parsed, strict=True))
             values = self._spread([by_text.get(it, it) for it in self._keys]).astype(float)
-        if np.isinf(values).any():
-            self._refuse_row(
-                np.isinf(values), "is not finite. Leave the cell empty if it is missing"
-            )
+        if (infinite := np.isinf(values)).any():
+            self._refuse_row(infinite, "is not finite. Leave the cell empty if it is missing")
         marks = [float(it) for it in self._missing if re.fullmatch(r"[-+]?\d+(\.\d*)?", it)]
         return np.where(np.isin(values, marks), np.nan, values)
 
@@ -99,9 +95,7 @@ class _Column:
         try:
             days = dates.read_dates([str(key) for key in self._keys], self._form.dates)
         except dates.AmbiguousDate as cell:
-            self._refuse(
-                str(cell), "can be read in two ways. Set dataset.dates=day_first or month_first"
-            )
+            self._refuse(str(cell), f"{_AMBIGUOUS} dataset.dates=day_first or month_first")
         is_stray = np.isnan(days) & pd.notna(np.array(self._keys, object))
         if is_stray.any():
             self._refuse_row(self._spread(is_stray), f"is no date, in a column of dates. {_FIX}")

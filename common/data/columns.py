@@ -46,7 +46,7 @@ def read_tables(
         with _naming(file.path):
             parts[file] = _labelled_rows(frames.pop(file), wanted, form, site, file.path, notes)
 
-    table = {name: _joined(name, {f.path: it[name] for f, it in parts.items()}) for name in wanted}
+    table = {name: _joined(name, {file: it[name] for file, it in parts.items()}) for name in wanted}
     table = {name: _as_noted(name, table[name], form, notes) for name in wanted}
     (kind, labels), sizes = table[form.label], [len(it[form.label].values) for it in parts.values()]
     if kind == "date" or not features or not len(labels):
@@ -95,9 +95,8 @@ def _labelled_rows(
     notes: list[str],
 ) -> dict[str, Values]:
     lines, frame = frame.index, _with_columns(frame, wanted)
-    frame = frame[
-        frame[form.label].ne("").fillna(False)
-    ]  # totals or units need not fit the columns
+    # A row of totals or units has no label, and need not fit its columns.
+    frame = frame[frame[form.label].ne("").fillna(False)]
     columns = values_of(frame, form, {site, form.document}, site)
     kept = columns[form.label].present
     if len(left_out := lines.difference(frame.index[kept])):
@@ -120,11 +119,11 @@ def _with_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     return frame[list(dict.fromkeys(names))]
 
 
-def _joined(name: str, parts: Mapping[Path, Values]) -> Values:
+def _joined(name: str, parts: Mapping[TableFile, Values]) -> Values:
     """A column that is empty in one file takes the others' kind."""
     texts = {text for it in parts.values() if it.kind == "text" for text in it.values}
     parts = {file: _as_codes(part, texts) for file, part in parts.items()}
-    kinds = {part.kind: file for file, part in parts.items() if part.present.any()}
+    kinds = {part.kind: file.path for file, part in parts.items() if part.present.any()}
     if len(kinds) > 1:
         found = " but ".join(f"{kind}s in {file}" for kind, file in kinds.items())
         raise InputError(
@@ -141,9 +140,8 @@ def _as_codes(column: Values, texts: set[str]) -> Values:
     if column.kind != "number" or not texts:
         return column
     spelt = ["" if np.isnan(number) else f"{number:.15g}" for number in column.values]
-    return (
-        column if texts.isdisjoint(filter(None, spelt)) else Values("text", np.array(spelt, object))
-    )
+    are_codes = not texts.isdisjoint(filter(None, spelt))
+    return Values("text", np.array(spelt, object)) if are_codes else column
 
 
 def _as_noted(name: str, column: Values, form: TableFormat, notes: list[str]) -> Values:

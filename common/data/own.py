@@ -19,7 +19,7 @@ from common.data.source import Examples, Source
 from common.errors import InputError, listing
 
 _IMAGE_TYPES = {"bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}
-_HIDDEN = (".", "__", "~$")  # the last is the lock of an open workbook
+_HIDDEN = (".", "__")
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing"), "test"),

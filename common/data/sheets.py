@@ -26,9 +26,7 @@ def read_sheet(file: Path, form: TableFormat, known: str, notes: list[str]) -> p
     suffix = file.suffix.lower()
     if suffix in PARQUET:
         return named(_with_pandas(pd.read_parquet, file), form)
-    rows = (
-        _workbook_rows(file, form, known) if suffix in WORKBOOKS else _text_rows(file, form, known)
-    )
+    rows = (_workbook_rows if suffix in WORKBOOKS else _text_rows)(file, form, known)
     if not rows:
         raise InputError("it is empty.")
     if form.header:
@@ -45,7 +43,7 @@ def read_sheet(file: Path, form: TableFormat, known: str, notes: list[str]) -> p
         notes.append(f"Left out as a title, in {file.name}: {title[:200]}")
     if not body:
         raise InputError("it has a header, but no rows under it.")
-    if form.header and _have_row_names(body, len(header)):
+    if form.header and _have_row_names(body, len(rows[first][1])):
         notes.append(f"The first cell of each row of {file.name} was left out, as the row's name.")
         header.insert(0, "")
     for line, cells in body:
@@ -96,9 +94,8 @@ def _text_rows(file: Path, form: TableFormat, known: str) -> list[Row]:
     for separator in delimited.separators_of(text):
         top = list(itertools.islice(delimited.rows_of(text, separator), _HEADER_WITHIN))
         if separator == " ":  # which also splits a title that mentions the column
-            top = [
-                row for row in top if len(_trimmed(top[-1][1])) - len(_trimmed(row[1])) in (0, 1)
-            ]
+            widths = [len(_trimmed(cells)) for _, cells in top]
+            top = [row for row, it in zip(top, widths, strict=True) if widths[-1] - it in (0, 1)]
         if not form.header or not top or _header_in(top, known) is not None:
             return list(delimited.rows_of(text, separator, "prose" if form.document else "data"))
         tops[separator] = top

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from common.config import Name, Names, listed
 from common.data.delimited import existing_file, folded
-from common.data.own import OwnSource, files_under, refuse_leaf
+from common.data.own import OwnSource, refuse_leaf
 from common.data.source import Examples
 from common.data.table_format import PARQUET, TEXT, WORKBOOKS, TableFormat
 from common.errors import InputError, listing
@@ -52,16 +52,22 @@ def _tables_at(paths: str | Sequence[str], key: str) -> list[Path]:
         path = Path(text).expanduser()
         if path.is_dir():
             suffixes = TEXT + WORKBOOKS + PARQUET
-            found = [file for file in files_under(path) if file.suffix.lower() in suffixes]
+            inside = _matches(f"{glob.escape(str(path))}/*")
+            found = [file for file in inside if file.suffix.lower() in suffixes]
             if not found:
                 raise InputError(f"dataset.{key}={text} holds no file of {listing(suffixes)}.")
         else:
-            matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-            found = [Path(it) for it in matches if Path(it).is_file() and "~$" not in it]
-        files += sorted(found) or [existing_file(text, f"dataset.{key}")]
+            found = [] if path.exists() else _matches(str(path))
+        files += found or [existing_file(text, f"dataset.{key}")]
     for file in files:
         refuse_leaf(file)
     return list({file.resolve(): file for file in files}.values())
+
+
+def _matches(pattern: str) -> list[Path]:
+    """Without hidden files, and the lock of an open workbook."""
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    return [file for file in found if file.is_file() and not file.name.startswith("~$")]
 
 
 def _memory_to_read(file: Path) -> int:

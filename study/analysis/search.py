@@ -27,12 +27,12 @@ _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     ("adaptive", None), ("state_override", None), ("alie", "search"), ("isolation", None),
     ("ipm", "search"), ("sign_flip", 1), ("alie", 1), ("noisy", 1), (_MIRRORED_ALIE, "search"),
     ("min_max", None), ("mimic", None), ("fang", None), ("dissensus", "search"), ("ipm", 1),
-    ("alie", -1), ("sandtrap", None), ("min_sum", None), ("label_flip", None), ("gaussian", 1),
-    ("spectral", "search"), ("non_finite", None), ("poisonedfl", 1), ("rop", "search"),
-    ("sign_flip", "search"), ("noisy", "search"),
-    ("gaussian", "search"), ("backdoor", 1), ("spectral", 1), ("alie", 3), ("alie", -3), ("ipm", 5),
-    ("noisy", 4), ("dissensus", 2), ("alie", 0.3), ("alie", -0.3), ("ipm", 0.25), ("noisy", 0),
-    ("dissensus", 0.5), ("sign_flip", 5), ("gaussian", 0.01), ("backdoor", 5),
+    ("sandtrap", None), ("min_sum", None), ("label_flip", None), ("gaussian", 1),
+    ("spectral", "search"), ("sign_flip", "search"), ("non_finite", None), ("poisonedfl", 1),
+    ("rop", "search"), ("alie", -1), ("noisy", "search"), ("gaussian", "search"), ("backdoor", 1),
+    ("spectral", 1), ("alie", 3), ("alie", -3), ("ipm", 5), ("noisy", 4), ("dissensus", 2),
+    ("alie", 0.3), ("alie", -0.3), ("ipm", 0.25), ("noisy", 0), ("dissensus", 0.5),
+    ("sign_flip", 5), ("gaussian", 0.01), ("backdoor", 5),
 ]  # fmt: skip
 
 

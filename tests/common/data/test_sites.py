@@ -26,7 +26,8 @@ def sites(tmp_path, frame):
     b.iloc[:, ::-1].rename(columns=str.upper).to_csv(folder / "b.CSV", sep=";", decimal=",")
     c.to_excel(folder / "c.xlsx", index=False)
     d.to_parquet(folder / "d.parquet")
-    for other in ("~$c.xlsx", ".hidden.csv", "about.pdf"):
+    for other in ("~$c.xlsx", ".hidden.csv", "about.pdf", "old/a.csv"):
+        (folder / other).parent.mkdir(exist_ok=True)
         (folder / other).write_text("no table")
     return folder
 
@@ -51,6 +52,11 @@ def test_a_test_file_belongs_to_the_site_of_its_name_or_to_none(tmp_path, frame,
     data = load("table", path=str(sites), test_path=f"{tmp_path}/*.csv", label="y")
     assert data.sites == tuple("abcd") and len(data.train) == 120
     assert data.test.sites.tolist() == [1] * 10 + [-1] * 10
+
+
+def test_a_table_may_be_its_own_test_data(sites):
+    data = load("table", path=str(sites / "a.csv"), test_path=str(sites / "a.csv"), label="y")
+    assert len(data.train) == 30 and data.train.inputs.equal(data.test.inputs)
 
 
 def test_a_column_that_one_site_leaves_empty_is_missing_there(frame, sites):

@@ -271,3 +271,8 @@ def test_a_table_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypa
     for name in ("t.parquet", "t.csv"):
         with pytest.raises(InputError, match="GB of memory"):
             load("table", path=str(tmp_path / name), label="9")
+
+
+def test_a_last_column_without_a_name_is_not_taken_for_row_names(tmp_path):
+    with pytest.raises(InputError, match="line 2 has 3 cells"):
+        table_of(tmp_path, "x,y,\n1,0,5\n2,1,6\n", label="y", site=None)
