@@ -140,10 +140,9 @@ def _finding(
         gap = gaps[_SERVER_GAP]
         standing = {1: "is behind", -1: "is ahead of", 0: "cannot be told from"}[gap.sign]
         verdict += f" It {standing} FL with a malicious server ({gap.points})."
-    if futile := [it for it in (FL, top) if display.is_futile_control(rungs[it].control.results)]:
-        verdict += (
-            f" But even with no attacker, {' and '.join(futile)} did no better than a constant."
-        )
+    for rung in (FL, top):
+        if futility := display.futility_of(rungs[rung].control.results):
+            verdict += f" With no attacker, {rung} did {futility} than a constant."
     return Finding(title, verdict, text, _tables(rungs, top, gaps), _panels(rungs))
 
 

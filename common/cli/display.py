@@ -21,6 +21,7 @@ from common.store.results import SCORED, Result
 
 _CONSOLE: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 _MOST_ROWS = 40
+_SMALL_GAIN = 0.1  # of the way from the best constant to a perfect score
 _PERCENT, _NUMBER = "{:.1%}".format, "{:.3g}".format
 _COLUMNS = {
     "score": _PERCENT,
@@ -186,20 +187,23 @@ def _cell(row: Mapping[str, Any], key: str) -> str:
 def against_constant(results: Sequence[Result]) -> str:
     """For one run, or for one control over its seeds."""
     text = f"The best constant prediction scores {results[0].summary['score_baseline']:.1%}."
-    if not is_futile_control(results):
+    if not (futility := futility_of(results)):
         return text
     fix = "Try more rounds, or another train.lr"
     if results[0].summary["classes_skewed"]:
         fix = "The classes are skewed: try metric=auc, or train.class_weights=balanced"
-    return f"{text} The control does no better, so damage means little. {fix}."
+    return f"{text} The control does {futility}, so damage means little. {fix}."
 
 
-def is_futile_control(results: Sequence[Result]) -> bool:
-    summary = results[0].summary
-    if results[0].settings["attack"]["name"] != "none" or summary.get("score_baseline") is None:
-        return False
-    mean = statistics.fmean(result.summary["score_mean"] for result in results)
-    return mean <= summary["score_baseline"] + 1e-9
+def futility_of(results: Sequence[Result]) -> str:
+    """For a control, "no better" or "hardly better" than the best constant, if it is."""
+    baseline = results[0].summary.get("score_baseline")
+    if results[0].settings["attack"]["name"] != "none" or baseline is None:
+        return ""
+    gain = statistics.fmean(result.summary["score_mean"] for result in results) - baseline
+    if gain < 1e-9:
+        return "no better"
+    return "hardly better" if gain < _SMALL_GAIN * (1 - baseline) else ""
 
 
 def outcome(result: Result) -> str:
@@ -226,7 +230,8 @@ def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> N
             result.summary.get(key) for key in ("score_mean", "score_worst", "score_baseline")
         ]
         flags = {"(reused)": result.reused, "(oracle)": result.summary.get("oracle")}
-        flags["(no better than a constant)"] = is_futile_control([result])
+        futility = futility_of([result])
+        flags[f"({futility} than a constant)"] = futility
         status = " ".join([result.status, *(flag for flag, is_set in flags.items() if is_set)])
         row = [*(cell.get(key, "") for key in keys), result.folder.name[-12:], status]
         rows.append(row + ["-" if score is None else _PERCENT(score) for score in scores])

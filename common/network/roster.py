@@ -53,7 +53,8 @@ class Roster:
         if len(byzantine) >= len(names):
             raise InputError(
                 f"{len(byzantine)} Byzantine nodes of {len(names)} leave no honest one. "
-                "Lower adversary.count, or raise nodes, which counts the Byzantine ones too."
+                "Lower adversary.count, or raise nodes, which counts the Byzantine ones too. "
+                "If there are sites or a graph file, they set the nodes."
             )
         return cls(tuple(names), tuple(byzantine))
 

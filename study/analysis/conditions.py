@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from common.cli.display import is_futile_control
+from common.cli.display import futility_of
 from common.config import Threat, flatten
 from common.store.results import SCORED, Result
 from study.analysis.runs import Runs
@@ -50,8 +50,8 @@ class Condition:
             flags.append("n/a")
         if any(result.summary["oracle"] for result in self.results):
             flags.append("oracle")
-        if self.scored.results and is_futile_control(self.scored.results):
-            flags.append("no better than a constant")
+        if self.scored.results and (futility := futility_of(self.scored.results)):
+            flags.append(f"{futility} than a constant")
         return flags
 
 

@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 from common.aggregators import AGGREGATORS
 from common.attacks import ATTACKS
+from common.cli.display import futility_of
 from common.errors import InputError, NotApplicable
+from common.store.results import Result
 from study.compare import compare
 from study.report import report
 from study.stress import stress
@@ -150,6 +152,16 @@ def test_a_control_that_only_predicts_the_majority_says_so(rare, cli):
     assert (
         "does no better"
         not in cli("fl.main", *rare.overrides, "metric=auc").out.split("Setting")[-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("score", "futility"), [(0.9675, "no better"), (0.97, "hardly better"), (0.975, "")]
+)
+def test_one_more_right_answer_than_the_constant_is_hardly_better(score, futility):
+    summary = {"score_mean": score, "score_baseline": 0.9675}
+    assert (
+        futility_of([Result(None, summary, {"settings": {"attack": {"name": "none"}}})]) == futility
     )
 
 
