@@ -24,6 +24,7 @@ Ask = Callable[[list[Message]], list[Message]]
 """Sends messages to clients, and gives their replies in the same order."""
 
 _RUN_ID = 1
+_IDENTITY = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": SUPERLINK_NODE_ID}
 _RUN = Run.create_empty(_RUN_ID)
 _POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a second while it waits
 
@@ -32,7 +33,7 @@ _POLLS_BEFORE_GIVING_UP = 3  # FedAvg looks twice a round, and then once a secon
 def task_identity_kept() -> Iterator[None]:
     """A grid sets Flower's ids for the whole process, and the caller may be a Flower app too."""
     with contextlib.ExitStack() as stack:
-        for name in ("_task_id", "_run_id", "_node_id"):
+        for name in _IDENTITY:
             stack.enter_context(attribute_set(TaskIdentity, name, getattr(TaskIdentity, name)))
         yield
 
@@ -75,9 +76,11 @@ class LocalGrid(SynchronousGrid):
 
     def __init__(self, app: ClientApp, nodes: int) -> None:
         super().__init__()
-        # Flower's own runtimes set these private ids, without which no Message can be made.
-        TaskIdentity.task_id, TaskIdentity.run_id = 1, _RUN_ID
-        TaskIdentity.node_id = SUPERLINK_NODE_ID
+        # No Message can be made without these private ids. A runtime of Flower's that is running
+        # has set its own, and drops messages with any others.
+        for name, value in _IDENTITY.items():
+            if getattr(TaskIdentity, name) is None:
+                setattr(TaskIdentity, name, value)
         self._app, self._nodes = app, nodes
         self._contexts: dict[int, Context] = {}
 

@@ -171,3 +171,21 @@ def test_stopping_a_sweep_stops_its_jobs_which_see_the_user_s_gpus(tiny, tmp_pat
         psutil.Process(int(job.name.removeprefix("job-"))).wait(30)
     assert (process.returncode, job.read_text()) == (128 + signal.SIGTERM, "5,7")
     assert len(list(tiny.out.glob("*/checkpoint.safetensors"))) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "network.participation=0.7 network.loss=0.2 network.delay=1 channel=[top_k,quantize] "
+        "algorithm=gradient_tracking train.optimizer=adam train.local_epochs=1 "
+        "aggregator=scclip strategy=fedadam attack=rop adversary.before=honest adversary.start=2",
+        "adversary.server=true attack=sandtrap network.participation=0.7 objective=regression",
+    ],
+)
+def test_flower_s_engine_gives_them_on_a_changing_network_too(tiny, tmp_path, cli, settings):
+    arguments = ["fl.main", *tiny.overrides, "nodes=4", *settings.split()]
+    done = command_line(tmp_path, *arguments, "runtime=ray", ray=True)
+    assert done.returncode == cli(*arguments).code == 0, done.stderr
+    runs = load_results(tiny.out).set_index("runtime")
+    assert runs.loss["ray"] == pytest.approx(runs.loss["local"], rel=1e-4)
+    assert runs.bytes_total["ray"] == runs.bytes_total["local"]
