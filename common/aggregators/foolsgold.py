@@ -25,9 +25,7 @@ class FoolsGold(Aggregator):
     pairwise = True
 
     def aggregate(self, inbox: Inbox) -> Output:
-        at_once = max(1, _FLOATS_AT_ONCE // (inbox.n * inbox.pool.vectors.shape[1]))
-        parts = (inbox.select(slice(i, i + at_once)) for i in range(0, len(inbox.ids), at_once))
-        cosines = torch.cat([_cosines_of_histories(part) for part in parts])
+        cosines = torch.cat([_cosines_of_histories(it) for it in inbox.parts(_FLOATS_AT_ONCE)])
         finite = inbox.step_lengths.isfinite()
         weights = _trust(cosines, finite) / finite.sum(1, keepdim=True).clamp_min(1)
         return inbox.shift(weights, inbox.start), weights

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -101,6 +101,11 @@ class Inbox(Geometry):
         if self.sender_ids is None:
             raise NotApplicable(NO_SENDERS)
         return self.sender_ids.tolist()
+
+    def parts(self, floats: int) -> Iterator[Self]:
+        """So few receivers each that their stacked inputs hold about that many numbers."""
+        size = max(1, floats // (self.n * self.pool.vectors.shape[1]))
+        return (self.select(slice(i, i + size)) for i in range(0, len(self.ids), size))
 
     def select(self, receivers: slice) -> Self:
         tables = {

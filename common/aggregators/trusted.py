@@ -84,9 +84,7 @@ class FLTrust(Aggregator):
 
 
 def _input_losses(inbox: Inbox) -> Tensor:
-    at_once = max(1, 2**24 // (inbox.n * inbox.pool.vectors.shape[1]))
-    parts = (inbox.select(slice(i, i + at_once)) for i in range(0, len(inbox.ids), at_once))
-    return torch.cat([_losses(part, part.stack()) for part in parts])
+    return torch.cat([_losses(part, part.stack()) for part in inbox.parts(2**24)])
 
 
 def _losses(inbox: Inbox, models: Tensor) -> Tensor:

@@ -75,13 +75,18 @@ def rows_of(text: str, separator: str, quotes: Quotes = "unchecked") -> Iterator
         for cells in reader:
             if reader.line_num > last + 1 and quotes != "unchecked":
                 _require_one_row(lines[last : reader.line_num], separator, quotes)
-            if any(trimmed := list(map(str.strip, cells))):
-                yield last + 1, trimmed
+            if any(stripped := list(map(str.strip, cells))):
+                yield last + 1, stripped
             last = reader.line_num
     except csv.Error:
         raise InputError(
             f"line {last + 1} opens a quote that runs on into the next rows. Remove or close it."
         ) from None
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells at its end."""
+    return cells[: next((len(cells) - i for i, it in enumerate(reversed(cells)) if it != ""), 0)]
 
 
 def _require_one_row(lines: list[str], separator: str, quotes: Quotes) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from common.data import delimited
-from common.data.delimited import Row, folded
+from common.data.delimited import Row, folded, trimmed
 from common.data.table_format import PARQUET, WORKBOOKS, TableFormat
 from common.errors import InputError, listing, unknown
 
@@ -32,14 +32,14 @@ def read_sheet(file: Path, form: TableFormat, known: str, notes: list[str]) -> p
     if form.header:
         first = _header_in(rows, known) or 0
         _refuse_data_as_header(rows[: first + _HEADER_WITHIN], first, known, notes)
-        header = [str(name) for name in _trimmed(rows[first][1])]
+        header = [str(name) for name in trimmed(rows[first][1])]
         body = [row for row in rows[first:] if row[1] != rows[first][1]]  # it may be repeated
     else:
-        filled = [len(_trimmed(cells)) for _, cells in rows]
+        filled = [len(trimmed(cells)) for _, cells in rows]
         width = min(statistics.mode(len(cells) for _, cells in rows), max(filled))
         first = next(row for row, count in enumerate(filled) if 2 * count > width)
         header, body = [str(column) for column in range(width)], rows[first:]
-    if title := " / ".join(" ".join(map(str, _trimmed(cells))) for _, cells in rows[:first]):
+    if title := " / ".join(" ".join(map(str, trimmed(cells))) for _, cells in rows[:first]):
         notes.append(f"Left out as a title, in {file.name}: {title[:200]}")
     if not body:
         raise InputError("it has a header, but no rows under it.")
@@ -47,7 +47,7 @@ def read_sheet(file: Path, form: TableFormat, known: str, notes: list[str]) -> p
         notes.append(f"The first cell of each row of {file.name} was left out, as the row's name.")
         header.insert(0, "")
     for line, cells in body:
-        if len(cells) != len(header) and not len(_trimmed(cells)) <= len(header) < len(cells):
+        if len(cells) != len(header) and not len(trimmed(cells)) <= len(header) < len(cells):
             raise InputError(
                 f"line {line} has {len(cells)} cells, but the table has {len(header)} columns. "
                 "Delete the line if it is a note, or quote cells that contain the separator."
@@ -94,7 +94,7 @@ def _text_rows(file: Path, form: TableFormat, known: str) -> list[Row]:
     for separator in delimited.separators_of(text):
         top = list(itertools.islice(delimited.rows_of(text, separator), _HEADER_WITHIN))
         if separator == " ":  # which also splits a title that mentions the column
-            widths = [len(_trimmed(cells)) for _, cells in top]
+            widths = [len(trimmed(cells)) for _, cells in top]
             top = [row for row, it in zip(top, widths, strict=True) if widths[-1] - it in (0, 1)]
         if not form.header or not top or _header_in(top, known) is not None:
             return list(delimited.rows_of(text, separator, "prose" if form.document else "data"))
@@ -108,7 +108,7 @@ def read_workbook(file: Path) -> dict[str, list[Row]]:
     sheets = {}
     for name, frame in _with_pandas(pd.read_excel, file, sheet_name=None, **as_typed).items():
         rows = frame.map(lambda cell: cell.strip() if isinstance(cell, str) else cell).values
-        sheets[name] = [row for row in enumerate(rows.tolist(), 1) if _trimmed(row[1])]
+        sheets[name] = [row for row in enumerate(rows.tolist(), 1) if trimmed(row[1])]
     return sheets
 
 
@@ -132,7 +132,7 @@ def _workbook_rows(file: Path, form: TableFormat, known: str) -> list[Row]:
 
 def _header_in(rows: Sequence[Row], known: str) -> int | None:
     """Of the rows that hold the name, the widest. One cell alone is a title, unless all are."""
-    top = [list(map(_name, _trimmed(cells))) for _, cells in rows[:_HEADER_WITHIN]]
+    top = [list(map(_name, trimmed(cells))) for _, cells in rows[:_HEADER_WITHIN]]
     filled = [sum(map(bool, names)) for names in top]
     holding = [row for row, names in enumerate(top) if folded(known) in names]
     holding = [row for row in holding if filled[row] > 1 or max(filled) == 1]
@@ -144,7 +144,7 @@ def _refuse_data_as_header(rows: Sequence[Row], header: int, known: str, notes: 
     if delimited.is_number(known):  # as names, numbers are positions or years, and so rise
         numbers = [name for name in names if delimited.is_number(name)]
         rising = all(map(str.isdecimal, numbers)) and numbers == sorted(set(numbers), key=int)
-        is_data = not rising or any(len(_trimmed(it)) == len(names) for _, it in rows[:header])
+        is_data = not rising or any(len(trimmed(it)) == len(names) for _, it in rows[:header])
         notes.append(f"Line {line} was read as the header, though it holds numbers.")
     else:
         below = [list(map(_name, it)) for _, it in rows[header:] if it != rows[header][1]]
@@ -163,10 +163,5 @@ def _have_row_names(body: Sequence[Row], width: int) -> bool:
 
 
 def _no_column(known: str, rows: Sequence[Row]) -> InputError:
-    fullest = max((_trimmed(cells) for _, cells in rows[:5]), key=len, default=[])
+    fullest = max((trimmed(cells) for _, cells in rows[:5]), key=len, default=[])
     return unknown("column", known, map(str, fullest), _NO_HEADER)
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at its end."""
-    return cells[: next((len(cells) - i for i, it in enumerate(reversed(cells)) if it != ""), 0)]

@@ -35,7 +35,7 @@ def rows_in_workbook(file: Path) -> list[Row]:
 
 
 def links_in(rows: list[Row], directed: bool, weight: str | None) -> Written:
-    rows = [(line, _without_padding(cells)) for line, cells in rows]
+    rows = [(line, delimited.trimmed(cells)) for line, cells in rows]
     if all(len(cells) < 2 for _, cells in rows):
         raise InputError(NO_LINKS)
     for position, (_, cells) in enumerate(rows):
@@ -121,10 +121,6 @@ def _matrix_links(names: list[str], rows: list[Row]) -> list[Link]:
         given = {link[:2] for link in links}
         links += [Link(b, a, "0", where) for a, b, _, where in links if (b, a) not in given]
     return links
-
-
-def _without_padding(cells: list[str]) -> list[str]:
-    return cells[: max(column for column, cell in enumerate(cells) if cell) + 1]
 
 
 def _without_title(rows: list[Row]) -> tuple[list[Row], list[str]]:
