@@ -10,7 +10,7 @@ from common.cli import display
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
-from study.analysis.runs import CATALOGS, plans_over, run_groups, sweep_of
+from study.analysis.runs import CATALOGS, plans_over, run_groups
 
 RULES = [
     "scclip",
@@ -44,7 +44,7 @@ def main(command: Command) -> None:
         )
         for rule, place, attack in itertools.product(RULES, places, [*FIXED, "adaptive"])
     }
-    runs = run_groups(sweep_of(command), groups, "Grid")
+    runs = run_groups(command.sweep, groups, "Grid")
     rows, margins = [], {}
     for rule, place in itertools.product(RULES, places):
         if (adaptive := runs[rule, place, "adaptive"]).scored:

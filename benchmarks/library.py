@@ -1,11 +1,13 @@
-"""Each aggregator and attack that ByzFL also has: how many times faster it is here.
+"""Each aggregator and attack that ByzFL or ByzPy also has: how many times faster it is here.
 
-Needs `pip install --no-deps byzfl`. Where the definitions agree, the results are compared too.
+It times those that are installed: `pip install --no-deps byzfl byzpy`. Where the definitions agree,
+the results are compared too. Arguments name the methods to time, if not all.
 """
 
 import functools
 import importlib
 import importlib.util
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +22,9 @@ from common.compute import hardware
 
 SHAPES = {(9, 1_200_000): 1, (100, 100_000): 20}  # and the f for each
 
+Pairs = dict[str, tuple[Callable[[], Any], Callable[[], Any], bool]]
+"""By name: what makes ours, what makes theirs, and whether they should agree."""
+
 
 def byzfl(name: str) -> Any:
     """One of its modules, without running its __init__, which needs its plotting libraries."""
@@ -29,8 +34,8 @@ def byzfl(name: str) -> Any:
     return importlib.import_module(f"byzfl.{name}")
 
 
-def pairs(f: int, few: int) -> dict[str, tuple[Callable[[], Any], Callable[[], Any], bool]]:
-    """Ours, theirs, and whether they should agree. `few` is the f of the subset rules."""
+def in_byzfl(count: int, f: int, few: int) -> Pairs:
+    """`few` is the f of the subset rules."""
     rule, pre, attack = (
         byzfl(name)
         for name in ("aggregators.aggregators", "aggregators.preaggregators", "attacks.attacks")
@@ -61,6 +66,29 @@ def pairs(f: int, few: int) -> dict[str, tuple[Callable[[], Any], Callable[[], A
     }
 
 
+def in_byzpy(count: int, f: int, few: int) -> Pairs:
+    """Its Krum counts one neighbour more."""
+    from byzpy.aggregators import coordinate_wise, geometric_wise
+
+    def theirs(kind: type, *options: Any) -> Callable[[], Any]:
+        return lambda: lambda vectors: kind(*options).aggregate(list(vectors))
+
+    new = functools.partial
+    trimmed_mean, meamed = coordinate_wise.CoordinateWiseTrimmedMean, coordinate_wise.MeanOfMedians
+    return {
+        "median": (ours.Median, theirs(coordinate_wise.CoordinateWiseMedian), False),
+        "trimmed_mean": (new(ours.TrimmedMean, f=f), theirs(trimmed_mean, f), True),
+        "meamed": (new(ours.Meamed, f=f), lambda: lambda x: meamed(f=f).aggregate(list(x)), False),
+        "geometric_median": (ours.GeometricMedian, theirs(geometric_wise.GeometricMedian), False),
+        "krum": (new(ours.Krum, f=f), theirs(geometric_wise.Krum, f), False),
+        "multi_krum": (
+            new(ours.MultiKrum, f=f),
+            theirs(geometric_wise.MultiKrum, f, count - f),
+            False,
+        ),
+    }
+
+
 def timed(make: Callable[[], Any], vectors: Tensor) -> tuple[float, Tensor]:
     """The best of up to five calls within a second, each on a fresh copy, as ByzFL edits some."""
     times: list[float] = []
@@ -72,27 +100,34 @@ def timed(make: Callable[[], Any], vectors: Tensor) -> tuple[float, Tensor]:
     return 1e3 * min(times), result
 
 
-def main() -> None:
-    hardware.recycle_large_blocks()  # for both
-    for (count, width), f in SHAPES.items():
-        generator = torch.Generator().manual_seed(0)
-        vectors = torch.randn(count, width, generator=generator) * (
-            1 + torch.rand(count, 1, generator=generator)
+def compare(peer: str, pairs: Pairs, vectors: Tensor) -> None:
+    """Medians of three alternating pairs."""
+    print(f"\n{list(vectors.shape)!s:<20}{'ms':>8}{peer:>10}{'speed-up':>10}  difference")
+    for name, (here, there, same) in pairs.items():
+        if sys.argv[1:] and name not in sys.argv[1:]:
+            continue
+        turns = [(*timed(here, vectors), *timed(there, vectors)) for _ in range(3)]
+        our_ms, our_results, their_ms, their_results = zip(*turns, strict=True)
+        speed_up = statistics.median(b / a for a, b in zip(our_ms, their_ms, strict=True))
+        error = (our_results[0] - their_results[0]).norm() / their_results[0].norm() if same else 0
+        print(
+            f"{name:<20}{statistics.median(our_ms):>8.1f}{statistics.median(their_ms):>10.1f}"
+            f"{speed_up:>10.1f}  {f'{error:.0e}' if same else ''}",
+            flush=True,
         )
-        print(f"\n[{count}, {width}], f = {f}{'ms':>8}{'ByzFL':>10}{'speed-up':>10}  difference")
-        for name, (here, there, same) in pairs(f, few=1).items():
-            if sys.argv[1:] and name not in sys.argv[1:]:
-                continue
-            our_ms, our_result = timed(here, vectors)
-            their_ms, their_result = timed(there, vectors)
-            difference = (
-                f"{(our_result - their_result).norm() / their_result.norm():.0e}" if same else ""
-            )
-            print(
-                f"{name:<20}{our_ms:>8.1f}{their_ms:>10.1f}{their_ms / our_ms:>10.1f} "
-                f" {difference}",
-                flush=True,
-            )
+
+
+def main() -> None:
+    hardware.recycle_large_blocks()  # for all alike
+    for peer, pairs in {"byzfl": in_byzfl, "byzpy": in_byzpy}.items():
+        if not importlib.util.find_spec(peer):
+            print(f"{peer} is not installed.")
+            continue
+        for (count, width), f in SHAPES.items():
+            generator = torch.Generator().manual_seed(0)
+            vectors = torch.randn(count, width, generator=generator)
+            vectors *= 1 + torch.rand(count, 1, generator=generator)
+            compare(peer, pairs(count, f, few=1), vectors)
 
 
 if __name__ == "__main__":

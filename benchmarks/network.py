@@ -10,7 +10,7 @@ from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
 from study.analysis.intervals import Estimate
-from study.analysis.runs import CATALOGS, Changes, Runs, plans_over, run_groups, sweep_of
+from study.analysis.runs import CATALOGS, Changes, Runs, plans_over, run_groups
 
 RULES = ("mean", "scclip", "trimmed_mean")
 # What changes in both settings, and what in DL alone.
@@ -60,7 +60,7 @@ def main(command: Command) -> None:
     groups = {
         key: plans_over(seeds, kind, config, changes) for key, (kind, changes) in cells.items()
     }
-    runs = run_groups(sweep_of(command), groups, "Networks")
+    runs = run_groups(command.sweep, groups, "Networks")
     for rule in RULES:
         own = {key[1:]: each for key, each in runs.items() if key[0] == rule}
         display.say(f"\naggregator={rule}")

@@ -1,25 +1,25 @@
-"""Time a round, the start and the evaluation, and measure peak memory, through the command line.
+"""Times rounds against a plain PyTorch loop, and whole commands against an earlier commit.
 
-Each ratio is ours over the baseline's, measured back to back. Use a quiet Linux machine.
+Use a quiet Linux machine. Without arguments it measures every part, which takes half an hour.
 """
 
 import argparse
 import itertools
-import json
-import os
-import statistics
 import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import platformdirs
+
+from benchmarks.timing import CHECKOUT, code_at, compare, heading, measure
 
 
 @dataclass(frozen=True)
 class Case:
-    target: float | None = None
+    goal: float | None = None
     setting: str = "dl"
     model: str = "cnn"
     rule: str = "mean"
@@ -43,20 +43,36 @@ class Case:
         }
         return [f"{key}={value}" for key, value in values.items()]
 
+    def ours(self) -> float:
+        is_quick = self.model in ("linear", "mlp") and self.honest == 8
+        rounds = 300 if is_quick else 30 // self.steps
+        return ms_per_round(f"{self.setting}.main {' '.join(self.overrides())}", rounds)
+
+    def baseline(self, data: str) -> float:
+        rounds = 7 if self.rule == "trimmed_mean" or self.honest > 8 or self.steps > 1 else 15
+        flags = {"data": data, "model": self.model, "rule": self.rule, "nodes": self.honest}
+        flags |= {"batch": self.batch, "steps": self.steps, "rounds": rounds}
+        flags |= {"neighbours": 4} if self.topology == "torus" else {}
+        command = [sys.executable, "-m", "benchmarks.baseline"]
+        command += [f"--{name}={value}" for name, value in flags.items()]
+        return float(subprocess.check_output(command, cwd=CHECKOUT).split()[-1])
+
     def __str__(self) -> str:
         changed = [text for text in self.overrides() if text not in Case().overrides()]
         return " ".join([self.setting, *changed])
 
 
-CASES = [
-    Case(0.50),
-    Case(0.45, rule="scclip", attack="noisy"),
-    Case(0.12, rule="trimmed_mean", attack="alie"),
-    Case(0.65, "fl", attack="noisy"),
-    Case(0.33, precision="bf16"),
-    Case(0.10, model="linear", rule="scclip", attack="noisy"),
-    Case(0.30, "fl", "linear", attack="noisy"),
-    Case(0.05, model="linear", rule="scclip", honest=100),
+GOALS = [
+    Case(0.40),
+    Case(0.36, rule="scclip", attack="noisy"),
+    Case(0.11, rule="trimmed_mean", attack="alie"),
+    Case(0.45, "fl", attack="noisy"),
+]
+OTHER_CASES = [
+    Case(precision="bf16"),
+    Case(model="linear", rule="scclip", attack="noisy"),
+    Case(setting="fl", model="linear", attack="noisy"),
+    Case(model="linear", rule="scclip", honest=100),
     Case(honest=16),
     Case(batch=50),
     Case(model="mlp"),
@@ -64,174 +80,89 @@ CASES = [
     Case(steps=5),
     Case(rule="scclip", attack="noisy", topology="torus"),
 ]
+SWEEP = (
+    "dl.main -m model=linear attack=noisy epsilon=0.01,0.05,0.1 topology=ring,torus,complete "
+    "seed=0,1,2,3"
+)
+COMMANDS = {
+    "a sweep of 36 linear runs": (SWEEP, 0.33),
+    "make demo": ("study.compare attack=noisy seeds=3 model=mlp", 0.5),
+}
 
 
-@dataclass(frozen=True)
-class Measured:
-    summary: dict[str, Any]
-    peak_mb: float
-    seconds_to_start: float
+def ms_per_round(command: str, rounds: int = 300) -> float:
+    return measure(f"{command} rounds={rounds} eval.every={rounds}").ms_per_round
 
 
-def product(setting: str, *overrides: str) -> Measured:
-    with tempfile.TemporaryDirectory() as out:
-        command = [
-            sys.executable,
-            "-u",
-            "-m",
-            f"{setting}.main",
-            *overrides,
-            "device=cpu",
-            f"out={out}",
-        ]
-        began = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            assert process.stdout is not None
-            process.stdout.readline()  # the header comes right before the first round
-            started = time.perf_counter() - began
-            process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"Failed: {' '.join(command)}")
-        summary = json.loads(next(Path(out).glob("*/summary.json")).read_text())
-    return Measured(summary, usage.ru_maxrss / 1000, started)
+def against_the_baseline(cases: list[Case], flags: argparse.Namespace) -> None:
+    heading("A round, in ms", "ours", "baseline")
+    for case in cases:
+        compare(str(case), case.ours, partial(case.baseline, flags.data), case.goal)
 
 
-def baseline(script: str, data: str, case: Case) -> float:
-    def milliseconds(rule: str) -> float:
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.baseline",
-            script,
-            str(case.batch),
-            "4" if case.topology == "torus" else "0",
-        ]
-        command += [
-            "--data",
-            data,
-            "--model",
-            case.model,
-            "--rule",
-            rule,
-            "--nodes",
-            str(case.honest),
-        ]
-        rounds = 7 if rule == "trimmed_mean" or case.honest > 8 else 15
-        return float(subprocess.check_output([*command, "--rounds", str(rounds)]))
+def commands(flags: argparse.Namespace) -> None:
+    def figure(name: str, command: str, code: Path = CHECKOUT) -> float:
+        return getattr(measure(command, code), name)
 
-    # It has no local steps, so each further one counts as one of its rounds without aggregation.
-    return milliseconds(case.rule) + (case.steps > 1 and (case.steps - 1) * milliseconds("none"))
+    heading("A command, in seconds", "now", flags.against[:8])
+    with code_at(flags.against) as earlier:
+        for name, (command, goal) in COMMANDS.items():
+            seconds = partial(figure, "seconds", command)
+            compare(name, seconds, partial(seconds, earlier), goal)
+        peak = partial(figure, "peak_mb", "dl.main attack=noisy")
+        compare("peak MB of a default run", peak, partial(peak, earlier), 1)
 
 
-def ratios(script: str, data: str, repeats: int) -> None:
-    print(f"{'run':<58}{'ms':>8}{'baseline':>10}{'ratio':>7}{'target':>8}{'peak MB':>9}")
-    for case in CASES:
-        rounds = (
-            300 if case.model in ("linear", "mlp") and case.honest == 8 else 25 // case.steps + 3
-        )
-        short = [f"rounds={rounds}", f"eval.every={rounds}"]
-        pairs = [
-            (product(case.setting, *case.overrides(), *short), baseline(script, data, case))
-            for _ in range(repeats)
-        ]
-        pairs.sort(key=lambda pair: pair[0].summary["ms_per_round"] / pair[1])
-        ours, theirs = pairs[len(pairs) // 2]
-        ms = ours.summary["ms_per_round"]
-        line = f"{case!s:<58}{ms:>8.2f}{theirs:>10.1f}{ms / theirs:>7.3f}{case.target or '':>8}"
-        print(f"{line}{ours.peak_mb:>9.0f}", flush=True)
+def flower(_: argparse.Namespace) -> None:
+    heading("A linear round, in ms", "FL", "DL")
+    fl, dl = (partial(ms_per_round, f"{it}.main model=linear attack=noisy") for it in ("fl", "dl"))
+    compare("through Flower", fl, dl, 1.3)
 
 
-def scale() -> None:
-    for nodes in (250, 500, 1000):
-        run = product(
-            "dl",
-            "model=linear",
-            "topology=regular",
-            "aggregator=scclip",
-            "attack=noisy",
-            f"nodes={nodes}",
-            "rounds=20",
-            "eval.every=20",
-        )
-        print(
-            f"{nodes} linear models, degree 4, SCClip: {run.summary['ms_per_round']:.1f} "
-            f"ms, {run.peak_mb:.0f} MB"
-        )
-
-
-def changing_networks() -> None:
+def changing_networks(_: argparse.Namespace) -> None:
     changes = ("network.participation=0.5", "network.loss=0.2", "topology=random_peers")
+    heading("A round of DL with degree 4 under noisy, in ms", "changing", "static")
     for model, nodes, rule in itertools.product(("linear", "mlp"), (9, 100), ("mean", "median")):
-        rounds = 5000 // nodes
-        run = [f"model={model}", f"nodes={nodes}", f"aggregator={rule}", f"rounds={rounds}"]
-        run += ["topology=regular", "attack=noisy", f"eval.every={rounds}"]
-        static, *changed = (
-            product("dl", *run, change).summary["ms_per_round"] for change in ("seed=0", *changes)
+        run = f"dl.main attack=noisy model={model} nodes={nodes} aggregator={rule}"
+        static = partial(ms_per_round, f"{run} topology=regular", 3000 // nodes)
+        for change in changes:
+            graph = "" if change.startswith("topology") else "topology=regular"
+            changing = partial(ms_per_round, f"{run} {graph} {change}", 3000 // nodes)
+            compare(f"{nodes} x {model}, {rule}, {change}", changing, static, 1.5)
+
+
+def scale(_: argparse.Namespace) -> None:
+    print("\nLinear models under SCClip and noisy")
+    for topology, nodes in itertools.product(("regular", "complete"), (250, 500, 1000)):
+        run = measure(
+            "dl.main model=linear aggregator=scclip attack=noisy rounds=10 eval.every=10 "
+            f"topology={topology} nodes={nodes}"
         )
-        ratios = (
-            f"{change} {ms / static:.2f}" for change, ms in zip(changes, changed, strict=True)
-        )
-        print(f"Over a static round, {nodes} x {model}, {rule}: {', '.join(ratios)}")
+        print(f"{nodes} nodes, {topology}: {run.ms_per_round:.0f} ms, {run.peak_mb:.0f} MB")
 
 
-def adaptive() -> None:
-    for setting, topology in (("fl", "complete"), ("dl", "complete"), ("dl", "torus")):
-        slowdowns = []
-        for rule in ("scclip", "multi_krum"):
-            common = [
-                "model=linear",
-                f"topology={topology}",
-                f"aggregator={rule}",
-                "eval.every=300",
-            ]
-            fixed, searching = (
-                product(setting, *common, f"attack={attack}").summary["ms_per_round"]
-                for attack in ("noisy", "adaptive")
-            )
-            slowdowns.append(f"{rule} {searching / fixed:.1f}")
-        print(f"adaptive over noisy, linear, {setting} {topology}: {', '.join(slowdowns)}")
-
-
-def overheads() -> None:
-    default = product("dl", "attack=noisy")
-    training, evaluating = (
-        default.summary[f"seconds_{part}"] for part in ("training", "evaluating")
-    )
-    print(
-        f"Default run: {evaluating / (training + evaluating):.0%} evaluation, "
-        f"{default.peak_mb:.0f} MB"
-    )
-    for runs in (1, 8):
-        sweep = product(
-            "fl", "-m", "attack=noisy", "rounds=3", "eval.every=3", f"seed=range({runs})"
-        )
-        print(f"FL sweep of {runs}: {sweep.peak_mb:.0f} MB")
-    for setting, imports in (("dl", "torch"), ("fl", "torch, flwr.serverapp.strategy")):
-        extra = []
-        for _ in range(3):
-            began = time.perf_counter()
-            subprocess.run([sys.executable, "-c", f"import os, {imports}; os._exit(0)"], check=True)
-            importing = time.perf_counter() - began
-            extra.append(product(setting, "rounds=1").seconds_to_start - importing)
-        print(f"{setting}: first round {statistics.median(extra):.1f} s after importing {imports}")
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "goals": partial(against_the_baseline, GOALS),
+    "commands": commands,
+    "flower": flower,
+    "others": partial(against_the_baseline, OTHER_CASES),
+    "networks": changing_networks,
+    "scale": scale,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("baseline", help="the baseline script")
+    parser.add_argument("parts", nargs="*", choices=[*PARTS, []], metavar="|".join(PARTS))
     parser.add_argument(
-        "--data", required=True, help="the folder that holds MNIST/raw, for the baseline"
+        "--data",
+        default=platformdirs.user_cache_dir("fldl-bench"),
+        help="where the baseline finds MNIST, or downloads it to",
     )
-    parser.add_argument(
-        "--repeats", type=int, default=3, help="pairs of runs; the median ratio is shown"
-    )
-    arguments = parser.parse_args()
-    ratios(arguments.baseline, arguments.data, arguments.repeats)
-    scale()
-    changing_networks()
-    adaptive()
-    overheads()
+    parser.add_argument("--against", default="a9685ef", help="the earlier commit")
+    flags = parser.parse_args()
+    for part in flags.parts or PARTS:
+        PARTS[part](flags)
 
 
 if __name__ == "__main__":

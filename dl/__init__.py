@@ -8,8 +8,11 @@ _first, _ours = Path(sys.path[0]).resolve(), Path(__file__).resolve().parents[1]
 if _first != _ours and (_first / "common").is_dir():
     sys.path.insert(0, str(_ours))
 
-from common.run.loop import runner_of
-from dl.plan import GossipPlan
+from common.compute.process import importing
+
+with importing():
+    from common.run.loop import runner_of
+    from dl.plan import GossipPlan
 
 run = runner_of(GossipPlan)
 

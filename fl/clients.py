@@ -1,16 +1,17 @@
 """What the honest and the malicious clients do in one round, and where they run."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 from torch import Tensor
 
 from common.run.simulation import Simulation
 from common.run.state import State
-from fl.grid import Ask, LocalGrid, client_app, node_at, reply_with
+from fl.grid import Ask, LocalGrid, client_app, model_in, node_at, reply_with
 from fl.records import to_rows
 
 
@@ -29,6 +30,7 @@ class Clients:
         self._simulation, self._claims, self._ranks = simulation, claims, ranks
         self._received: dict[int, RecordDict] = {}
         self._sent: dict[int, Tensor] = {}
+        self._spare: Tensor | None = None
 
     def receive(self, contents: Mapping[int, RecordDict]) -> None:
         self._received |= contents
@@ -47,21 +49,25 @@ class Clients:
         contents = [
             self._received.get(self.roster.honest[rank], some) for rank in trainer.batches.nodes
         ]
-        records = [content["arrays"] for content in contents]
-        rows = self._rows(records[:1] if all(content is some for content in contents) else records)
+        distinct = [some] if all(content is some for content in contents) else contents
+        rows = self._rows([model_in(content) for content in distinct])
         starts = rows.expand(len(contents), -1).chunk(len(state.tracks), dim=1)
-        updates = joined(simulation.local_update(state, starts, trainer, active)).cpu()
+        # With rows to spare for the adversary, the server finds all replies in one table.
+        table = rows.new_empty(len(contents) + len(self.roster.byzantine), starts[0].shape[1])
+        out, self._spare = table[: len(contents)], table[len(contents) :]
+        updates = joined(simulation.local_update(state, starts, trainer, active, out)).unbind()
         return {node: updates[0 if self._ranks else ranks[node]] for node in self._received}
 
     def _forge(self, content: RecordDict) -> dict[int, Tensor]:
         """All compute the same messages from the same view, and so collude without talking."""
         simulation, state, count = self._simulation, self.state, len(self.state.tracks)
         assert simulation.adversary is not None
-        start = self._rows([content["arrays"]])
+        model = model_in(content)
+        start = self._rows([model])
         updates: Sequence[Tensor | None] = [None] * count
         if simulation.adversary.omniscient:
-            names = (f"update {rank}" for rank in range(len(self.roster.honest)))
-            shown = [content.get(name, content["arrays"]) for name in names]
+            sent: Any = content["updates"]
+            shown = [sent.get(str(rank), model) for rank in range(len(self.roster.honest))]
             updates = self._rows(shown).chunk(count, 1)
         senders, starts = simulation.schedule[state.round].wiring.senders, start.chunk(count, 1)
         messages = {node: [each[0] for each in starts] for node in self.roster.byzantine}
@@ -72,10 +78,13 @@ class Clients:
                 for row, vector in zip(links, vectors, strict=True):
                     for node in senders[row].tolist():
                         messages[node][position] = vector
-        return {node: joined(vectors) for node, vectors in messages.items()}
+        if self._spare is None or count > 1:
+            return {node: joined(vectors) for node, vectors in messages.items()}
+        placed = zip(messages.items(), self._spare, strict=True)
+        return {node: row.copy_(vector) for (node, (vector,)), row in placed}
 
-    def _rows(self, records: Sequence) -> Tensor:
-        return to_rows(records, self._simulation.task.model.device)
+    def _rows(self, arrays: Sequence[Array]) -> Tensor:
+        return to_rows(arrays, self._simulation.task.model.device)
 
 
 def joined(vectors: Sequence[Tensor]) -> Tensor:
@@ -92,11 +101,18 @@ class Runtime(Protocol):
 
 
 class LocalRuntime:
+    def __init__(self) -> None:
+        self._grid: LocalGrid | None = None
+
     def run(self, rounds: Callable[[Runtime], None]) -> None:
-        rounds(self)
+        rounds(LocalRuntime())
 
     def connect(self, clients: Clients) -> Ask:
-        grid = LocalGrid(client_app(clients.reply), len(clients.roster.names))
+        self._clients = weakref.proxy(clients)  # or a cycle would hold the last round's models
+        if self._grid is None:
+            app = client_app(lambda node, content: self._clients.reply(node, content))
+            self._grid = LocalGrid(app, len(clients.roster.names))
+        grid = self._grid
 
         def ask(messages: list[Message]) -> list[Message]:
             clients.receive({node_at(it.metadata.dst_node_id): it.content for it in messages})

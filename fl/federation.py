@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from flwr.app import RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
 from torch import Tensor
 
-from common.aggregators import Mean
 from common.aggregators.defence import Aggregate
 from common.compute.process import attribute_set
 from common.network.messages import Messages
@@ -20,9 +21,8 @@ from common.run.simulation import Simulation
 from common.run.state import State
 from fl.clients import Clients, Runtime, joined
 from fl.flower_strategies import FlowerStrategy
-from fl.grid import AdversarialGrid, play_round, reply_with, task_identity_kept
-from fl.records import to_rows
-from fl.strategy import RobustStrategy
+from fl.grid import AdversarialGrid, model_in, play_round, reply_with, task_identity_kept
+from fl.records import to_record, to_rows
 
 
 @dataclass(frozen=True)
@@ -82,33 +82,48 @@ class Federation(Simulation):
 
     def run(self, rounds: Callable[[Simulation], None]) -> None:
         quiet = attribute_set(logging.getLogger("flwr"), "disabled", True)
-        with quiet, _collecting_garbage(), task_identity_kept():
+        has_cycles = self.server_optimizer or isinstance(self.defence.rule, FlowerStrategy)
+        collecting = _collecting_garbage() if has_cycles else contextlib.nullcontext()
+        with quiet, collecting, task_identity_kept():
             self.runtime.run(lambda started: rounds(dataclasses.replace(self, runtime=started)))
 
 
-class _SharedStrategy(RobustStrategy):
-    """For one round. It aggregates as a gossip node does, with the run's own defence."""
+class _SharedStrategy(FedAvg):
+    """For one round. It aggregates as a gossip node does, with the run's own defence.
+
+    Unlike RobustStrategy, it can count on well-formed replies.
+    """
 
     def __init__(self, simulation: Simulation, state: State) -> None:
-        super().__init__(Mean(), seed=0, min_train_nodes=1, min_available_nodes=1)
+        super().__init__()
         self._simulation, self._state = simulation, state
         self.accepted: Tensor | None = None
 
-    def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        content = RecordDict({"arrays": arrays, "config": config})
+        return [Message(content, address, "train") for address in grid.get_node_ids()]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, None]:
         simulation, state = self._simulation, self._state
-        wiring, results = simulation.schedule[round].wiring, []
-        by_track = updates.to(state.models).chunk(len(state.tracks), 1)
-        for track, replies in zip(state.tracks, by_track, strict=True):
-            exchange = simulation.exchange_of(track, round, track.values[:1], state.models[:1])
-            uplink = Messages.of_replies(wiring, replies.contiguous())
+        wiring, results = simulation.schedule[state.round].wiring, []
+        updates = to_rows([model_in(reply.content) for reply in replies], state.models.device)
+        for track, rows in zip(state.tracks, updates.chunk(len(state.tracks), 1), strict=True):
+            exchange = simulation.exchange_of(
+                track, state.round, track.values[:1], state.models[:1]
+            )
+            uplink = Messages.of_replies(wiring, rows.contiguous())
             results.append(simulation.defence.aggregate(track.defence, uplink, exchange))
         self.accepted = results[0].accepted
-        return joined([result.models[0] for result in results])
+        return to_record(joined([result.models[0] for result in results])), None
 
 
 @contextlib.contextmanager
 def _collecting_garbage() -> Iterator[None]:
-    """Flower's records form cycles, which hold whole models until garbage is collected.
+    """Flower's strategies leave cycles, which hold whole models until garbage is collected.
 
     Freezing all older objects makes that cheap, also for Flower's Bulyan, which does it each round.
     """

@@ -23,7 +23,7 @@ from fl.grid import LocalGrid, client_app, play_round, reply_with
 
 
 def shared() -> None:
-    """The shared aggregator, as RobustStrategy."""
+    """The aggregator that DL uses too, as a Flower strategy."""
 
 
 STRATEGIES = Catalog(

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Array, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
@@ -18,7 +18,7 @@ from common.attacks.adversary import Adversary
 from common.compute.process import attribute_set
 from common.errors import InputError
 from common.network.schedule import Round
-from fl.records import to_record, to_rows
+from fl.records import record_with, to_record, to_rows
 
 Ask = Callable[[list[Message]], list[Message]]
 """Sends messages to clients, and gives their replies in the same order."""
@@ -120,7 +120,7 @@ class AdversarialGrid(SynchronousGrid):
         self._connected = sorted(
             self._honest + round.wiring.senders[round.wiring.from_byzantine].tolist()
         )
-        self.updates: dict[int, Any] = {}
+        self.updates: dict[int, Array] = {}
         """What each honest client sent, by rank. Some strategies empty the replies themselves."""
 
     def get_node_ids(self) -> Iterable[int]:
@@ -143,9 +143,7 @@ class AdversarialGrid(SynchronousGrid):
             )
         replies = self._ask([sent[node] for node in self._honest])
         fresh = dict(zip(self._honest, replies, strict=True))
-        self.updates = {
-            wiring.roster.ranks[n]: dict(it.content["arrays"]) for n, it in fresh.items()
-        }
+        self.updates = {wiring.roster.ranks[n]: model_in(it.content) for n, it in fresh.items()}
         fresh |= self._forged(sent[self._honest[0]].content)
         heard = wiring.senders.tolist()
         for node, age in zip(heard, () if wiring.ages is None else wiring.ages, strict=False):
@@ -160,7 +158,7 @@ class AdversarialGrid(SynchronousGrid):
             return {}
         roster, shown = self._round.wiring.roster, RecordDict(dict(content))  # which is shared
         if self._adversary.omniscient:
-            shown.update({f"update {rank}": ArrayRecord(it) for rank, it in self.updates.items()})
+            shown["updates"] = record_with({str(rank): it for rank, it in self.updates.items()})
         replies = self._ask(
             [Message(shown, address_of(node), "train") for node in roster.byzantine]
         )
@@ -179,12 +177,17 @@ def play_round(
     arrays, _ = strategy.aggregate_train(round + 1, uplink)
     if not arrays:
         raise RuntimeError(f"{type(strategy).__name__} returned no model in round {round + 1}.")
-    return to_rows([arrays], model.device)[0]
+    return to_rows([*arrays.values()], model.device)[0]
 
 
 def reply_with(update: Tensor, examples: int) -> RecordDict:
     metrics = MetricRecord({"num-examples": int(examples)})
     return RecordDict({"arrays": to_record(update), "metrics": metrics})
+
+
+def model_in(content: Any) -> Array:
+    (array,) = content["arrays"].values()
+    return array
 
 
 def client_app(reply: Callable[[int, RecordDict], RecordDict]) -> ClientApp:

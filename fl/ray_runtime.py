@@ -18,6 +18,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore import telemetry
 
+from common.compute import hardware
 from common.compute.process import attribute_set, quiet_ray
 from common.errors import InputError
 from common.run.plan import PortablePlan
@@ -44,7 +45,7 @@ class RayRuntime:
         from flwr.simulation import run_simulation  # needs Ray
 
         plan, server = self.plan.plan(), ServerApp()
-        nodes, cores = len(plan.roster.names), torch.get_num_threads()
+        nodes, cores = len(plan.roster.names), hardware.cores()
         failures: list[Exception] = []
 
         @server.main()

@@ -1,8 +1,8 @@
-"""Between tensors and Flower's records, with one copy each way where Flower's own makes three."""
+"""Between tensors and Flower's records, with as few copies as can be."""
 
 import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ def from_array(array: Array) -> np.ndarray:
 
     Unlike `Array.numpy`, it allocates nothing on the word of a header.
     """
+    if isinstance(array, _Row) and "data" not in vars(array):
+        return to_tensor(array).cpu().numpy()
     if array.stype != _STYPE or array.dtype not in _DTYPES:
         raise ValueError("it is not a NumPy array of real numbers")
     dtype = _DTYPES[array.dtype]
@@ -36,15 +38,54 @@ def from_array(array: Array) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran_order else "C")
 
 
+class _Row(Array):
+    """A tensor that becomes bytes only if somebody reads them, which in one process few do."""
+
+    def __init__(self, values: Tensor) -> None:
+        dtype = str(values.dtype).removeprefix("torch.")
+        vars(self).update(dtype=dtype, shape=tuple(values.shape), stype=_STYPE, values=values)
+
+    @functools.cached_property
+    def data(self) -> bytes:  # type: ignore[override]
+        return to_array(vars(self)["values"].cpu().numpy()).data
+
+    def numpy(self) -> np.ndarray:
+        return np.array(to_tensor(self).cpu().numpy())
+
+    def __reduce__(self) -> tuple:
+        """A view would be pickled with all that it is a view of."""
+        return Array, (self.dtype, self.shape, self.stype, self.data)
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Read it only: it may be the sender's own."""
+    if isinstance(array, _Row) and "data" not in vars(array):
+        return vars(array)["values"]
+    return torch.from_numpy(from_array(array).astype(np.float32))
+
+
+def record_with(arrays: Mapping[str, Array]) -> ArrayRecord:
+    record = ArrayRecord()  # which is three times as fast as passing them
+    for key, array in arrays.items():
+        record[key] = array
+    return record
+
+
 def to_record(row: Tensor) -> ArrayRecord:
-    return ArrayRecord({"model": to_array(row.cpu().numpy())})
+    """The row must not change while the record is in use."""
+    return record_with({"model": _Row(row)})
 
 
-def to_rows(records: Sequence[ArrayRecord], device: torch.device) -> Tensor:
-    rows = np.stack(
-        [from_array(array) for record in records for array in record.values()], dtype=np.float32
-    )
-    return torch.from_numpy(rows).to(device)
+def to_rows(arrays: Sequence[Array], device: torch.device) -> Tensor:
+    """Read them only. Rows that already follow each other in one table are not copied."""
+    rows = [to_tensor(array).to(device) for array in arrays]
+    first, step = rows[0], rows[0].nbytes
+    room = first.untyped_storage().nbytes() - first.storage_offset() * first.itemsize
+    if len(rows) * step <= room and all(
+        row.data_ptr() == first.data_ptr() + place * step for place, row in enumerate(rows)
+    ):
+        return first.as_strided((len(rows), len(first)), (len(first), 1))
+    return torch.stack(rows)
 
 
 def _layout(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[bool, int]:

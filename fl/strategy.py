@@ -148,7 +148,9 @@ class RobustStrategy(FedAvg):
         contents = list(self._contents(replies).values())
         return self._metrics(server_round, contents, self.evaluate_metrics_aggr_fn)
 
-    def combine(self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]) -> Tensor:
+    def _combine(
+        self, round: int, start: Tensor, updates: Tensor, senders: Sequence[int]
+    ) -> Tensor:
         """The next global model, from the last one, `[1, d]`, and the senders' `[n, d]`."""
         inbox = Inbox.single(
             updates,
@@ -229,7 +231,7 @@ class RobustStrategy(FedAvg):
             # A Byzantine input may be anything, so take a harmless one. NaN would spoil a mean,
             # and Krum would choose the unchanged model in every round.
             updates = torch.cat([updates, Median()(updates).expand(len(stand_ins), -1)])
-        row = self.combine(server_round - 1, start, updates, [*models, *stand_ins])
+        row = self._combine(server_round - 1, start, updates, [*models, *stand_ins])
         return self._global.updated(row, offered)
 
     def _metrics(

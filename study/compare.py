@@ -25,7 +25,6 @@ from study.analysis.runs import (
     make_plan,
     plans_over,
     run_groups,
-    sweep_of,
     what_seeds_vary,
 )
 from study.analysis.seats import extreme_seats, on_complete_graph, sparse_topology
@@ -219,7 +218,7 @@ def _panels(rungs: dict[str, Rung]) -> list[Panel]:
 def main(command: Command) -> None:
     sparse = sparse_topology(command.config)
     config = command.with_defaults({"topology.name": sparse, "attack.name": "noisy"}).config
-    compare(config, command.options.seeds, sweep_of(command)).present(config.out)
+    compare(config, command.options.seeds, command.sweep).present(config.out)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from common.inputs import pinned
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import Result
-from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups, sweep_of
+from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups
 from study.rendering.findings import Finding, Table
 from study.store.studies import Study
 
@@ -257,7 +257,7 @@ def main(command: Command) -> None:
             f"You can set {', '.join(_FREE_KEYS)}."
         )
     papers = [paper for name, paper in PAPERS.items() if options.paper in (name, "all")]
-    published(config, papers, options.seeds, sweep_of(command)).present(config.out)
+    published(config, papers, options.seeds, command.sweep).present(config.out)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from study.analysis.runs import (
     folders_of,
     plans_over,
     run_groups,
-    sweep_of,
     what_seeds_vary,
 )
 from study.rendering.evidence import EVIDENCE
@@ -113,7 +112,7 @@ def main(command: Command) -> None:
         )
     defaults = {"model.name": "mlp"} if command.options.quick else {"dataset.name": "mnist"}
     config = command.with_defaults(defaults).config
-    reproduce(config, command.options.seeds, sweep_of(command)).present(config.out)
+    reproduce(config, command.options.seeds, command.sweep).present(config.out)
 
 
 if __name__ == "__main__":

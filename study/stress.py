@@ -28,7 +28,6 @@ from study.analysis.runs import (
     make_plan,
     plans_over,
     run_groups,
-    sweep_of,
 )
 from study.analysis.search import (
     MEAN,
@@ -76,7 +75,7 @@ def stress(
     if not active:
         raise InputError(searches[0].refusal)
     if sweep.dry_run:
-        raise DryRun(_forecast(active, seeds, budget))
+        raise DryRun(_forecast(active, seeds, budget, sweep))
 
     find_worst_cases(active, sweep)
     find_breaking_points(active, sweep)
@@ -93,9 +92,9 @@ def _fresh(config: Config, seeds: int) -> range:
     return range(config.seed + 1, config.seed + 1 + seeds)
 
 
-def _forecast(searches: list[Search], seeds: int, budget: int) -> str:
+def _forecast(searches: list[Search], seeds: int, budget: int, sweep: Sweep) -> str:
     later = 3 * seeds + 6  # the confirmation, and a breaking point at about three nodes
-    seconds = search_seconds(searches, later)
+    seconds = search_seconds(searches, later, sweep)
     return (
         f"Stress: about {len(searches) * (budget + later)} runs, in about "
         f"{duration(seconds)} here if none is stored."
@@ -213,7 +212,7 @@ def main(command: Command) -> None:
             for name in ("complete", sparse_topology(c))
         ]
     out = configs[0].out
-    studies = stress(configs, command.options.seeds, command.options.budget, sweep_of(command))
+    studies = stress(configs, command.options.seeds, command.options.budget, command.sweep)
     for study in studies:
         study.findings[0].show()
         places = [entry["place"] for entry in study.data["entries"]]

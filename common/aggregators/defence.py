@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -41,11 +42,11 @@ class Defence:
     rounds: int = 1
     data: OwnData | None = None
 
-    @property
+    @cached_property
     def stages(self) -> list[Stage]:
         return [*self.pre, self.rule]
 
-    @property
+    @cached_property
     def personal(self) -> bool:
         return any(stage.personal for stage in self.stages)
 
@@ -83,7 +84,8 @@ class Defence:
         return Aggregate(models, accepted.new_zeros(len(own)).index_copy_(0, receivers, accepted))
 
     def groups_in(self, wiring: Wiring) -> list[Group]:
-        return wiring.padded_groups if self.rule.by_weight and not self.pre else wiring.groups
+        by_weight = self.rule.by_weight and not self.pre and not self.rule.uses_f
+        return wiring.mixed_groups if by_weight else wiring.groups
 
     def inbox(
         self, memory: dict, group: Group, messages: Messages, pool: Pool, exchange: Exchange

@@ -87,8 +87,9 @@ class Geometry:
     @cached_property
     def radii(self) -> Tensor:
         """[r, n] distances from `own`."""
-        if self._own_input is not None and self.pool.worth_sharing(self.index.numel() // 2):
-            own_row = self.index.gather(1, self._own_input)
+        own = None if kernels.is_large(self.pool.vectors) else self._own_input
+        if own is not None and self.pool.worth_sharing(self.index.numel() // 2):
+            own_row = self.index.gather(1, own)
             return self.pool.squared_distances[own_row, self.index].sqrt_()
         return self.distances_to(self.own)
 
@@ -131,12 +132,18 @@ class Geometry:
 
     def distances_to(self, points: Tensor | None) -> Tensor:
         """[r, n] from one point a receiver, or from zero; infinite to a non-finite input."""
-        squares = torch.zeros_like(self.index, dtype=torch.float64)
-        for rows, columns in self._tiles():
-            offsets = self.stack(rows, columns)
-            if points is not None:
-                offsets = offsets - points[rows, None, columns]
-            squares[rows] += torch.linalg.vector_norm(offsets, dim=2).double().square_()
+        vectors = self.pool.vectors
+        if points is not None and points.dtype == vectors.dtype and kernels.is_large(vectors):
+            points = points[:1] if points.stride(0) == 0 else points
+            owners = torch.arange(len(self.index)) % len(points)
+            squares = kernels.squares_between(points, vectors, owners, self.index)
+        else:
+            squares = torch.zeros_like(self.index, dtype=torch.float64)
+            for some, columns in self._tiles():
+                offsets = self.stack(some, columns)
+                if points is not None:
+                    offsets = offsets - points[some, None, columns]
+                squares[some] += torch.linalg.vector_norm(offsets, dim=2).double().square_()
         return squares.nan_to_num_(math.inf, math.inf).sqrt_()
 
     def products_with(self, directions: Tensor, origin: Tensor) -> Tensor:

@@ -232,9 +232,7 @@ class Adversary:
             train,
             Replica(self.defence, group) if self.defence else None,
             None if out is None or len(out) < len(group.ids) else out[: len(group.ids)],
-            np.searchsorted(
-                group.wiring.roster.byzantine, group.wiring.senders[group.byzantine_links]
-            ),
+            group.attackers,
             len(group.wiring.roster.honest),
         )
 

@@ -8,8 +8,10 @@ from typing import Any
 from common.cli.job import Job, is_plugin
 from common.cli.launchers import Launcher, launcher_of
 from common.cli.overrides import as_overrides
+from common.cli.progress import shown_sweep
 from common.config import Config, Count, Section, flatten
 from common.errors import InputError, listing, unknown
+from common.run.sweep import Sweep
 
 __all__ = ["Command", "SweepOptions", "as_overrides"]
 
@@ -18,7 +20,7 @@ class SweepOptions(Section):
     dry_run: bool = False
     """Count the runs and estimate their time, without running them."""
     workers: Count | None = None
-    """Parallel runs under a launcher: one a core, or one a GPU, unless set."""
+    """Runs at once. Unless set, as many as make the sweep faster."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Command:
             for cell, config in zip(self.cells, self.configs, strict=True)
         ]
         return dataclasses.replace(self, configs=configs)
+
+    @property
+    def sweep(self) -> Sweep:
+        return shown_sweep(self.launcher, self.options.dry_run, self.options.workers)
 
     @property
     def config(self) -> Config:

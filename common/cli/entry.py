@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from common.cli import display, explain, hooks
 from common.cli.command import Command, SweepOptions
 from common.cli.composer import Composer
 from common.cli.job import Schema, is_plugin
-from common.cli.progress import RunProgress, shown_sweep
+from common.cli.progress import RunProgress
 from common.compute import hardware
 from common.config import Section
 from common.data import DATASETS
@@ -49,6 +50,7 @@ def entry_point(
 
     display.show_logs()
     hardware.recycle_large_blocks()
+    gc.freeze()  # or every collection, and the exit, would go through all that was imported
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         with pinned(), exit_as_failure():
@@ -131,8 +133,7 @@ def _run(kind: type[Plan], command: Command) -> list[Result]:
     if not (command.multirun or command.options.dry_run or command.launcher):
         return [_run_one(plans[0])]
     display.notes(plans)
-    sweep = shown_sweep(command.launcher, command.options.dry_run, display.ensure_picture)
-    results = sweep.run(plans)
+    results = command.sweep.run(plans)
     display.overview(results, command.cells)
     display.say(f"Results: {Path(plans[0].config.out)}")
     return results

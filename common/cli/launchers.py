@@ -25,11 +25,11 @@ from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from common.cli.workers import OnDone, Worker, reporting
+from common.cli.workers import Worker, reporting
 from common.compute.process import quiet_ray
 from common.errors import WorkFailed
 from common.files import write_atomically
-from common.run.sweep import Cell
+from common.run.processes import Cell, OnDone
 
 _INSTALLED_IN = Path(__file__).parents[2]
 _A_YEAR_IN_MINUTES = 525_600

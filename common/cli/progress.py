@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Self
 
 from rich import progress
@@ -18,9 +18,9 @@ from common.store.results import Result
 class Progress:
     """A bar with the time left on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
-        self._origin: tuple[float, int] | None = None
+    def __init__(self, total: float) -> None:
+        self._total = total
+        self._origin: tuple[float, float] | None = None
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -42,14 +42,14 @@ class Progress:
         if console.is_terminal:
             self._bar.stop()
 
-    def update(self, done: int, news: str | None = None) -> None:
+    def update(self, done: float, news: str | None = None) -> None:
         now = time.monotonic()
         began, first = self._origin = self._origin or (now, done)
         if console.is_terminal:
             self._bar.update(self._task, completed=done, description=news)
         elif news:
-            left = (now - began) * (self._total - done) / (done - first) if done > first else None
-            say(news + (f" ({duration(left)} left)" if left else ""))
+            left = (now - began) * (self._total - done) / (done - first) if done > first else 0
+            say(news + (f" ({duration(left)} left)" if left > 0.5 else ""))
 
 
 class RunProgress(Progress):
@@ -65,22 +65,29 @@ class RunProgress(Progress):
 
 
 class SweepProgress(Progress):
-    def __init__(self, counts: str, plans: Sequence[Plan]) -> None:
+    def __init__(self, counts: str, work: Mapping[Plan, float]) -> None:
         say(f"{counts}.")
-        super().__init__(sum(plan.config.rounds for plan in plans))
-        self._runs, self._finished = len(plans), 0
+        super().__init__(sum(work.values()))
+        self._work, self._finished, self._finished_work = work, 0, 0.0
+        self._under_way: dict[Plan, float] = {}
         self.update(0)
 
-    def advance(self, round: int, score: float | None) -> None:
-        self.update(self._done + round)
+    def advance(self, plan: Plan, round: int) -> None:
+        self._under_way[plan] = self._work[plan] * round / plan.config.rounds
+        self.update(self._done)
 
     def finish(self, plan: Plan, result: Result) -> None:
-        self._done += plan.config.rounds
+        self._under_way.pop(plan, None)
+        self._finished_work += self._work[plan]
         self._finished += 1
-        news = f"run {self._finished}/{self._runs}"
+        news = f"run {self._finished}/{len(self._work)}"
         if not console.is_terminal:
             news += f" {result.folder.name} {outcome(result).splitlines()[0]}"
         self.update(self._done, news)
+
+    @property
+    def _done(self) -> float:
+        return self._finished_work + sum(self._under_way.values())
 
 
 shown_sweep = functools.partial(Sweep, progress=SweepProgress)

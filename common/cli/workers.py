@@ -3,12 +3,10 @@
 import contextlib
 import json
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -16,9 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from common.compute import hardware
 from common.files import write_json
-from common.run.sweep import Cell
-
-OnDone = Callable[[int, dict[str, Any]], None]
+from common.run.processes import Cell, OnDone
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ class Worker:
         try:
             for number in self.cells if self.competes else [list(self.cells)[job]]:
                 if not self._is_stopped() and self._claim(number):
-                    outcome = self.cells[number](gpu, self._interrupt_if_stopped)
+                    outcome = self.cells[number](gpu, self._is_stopped)
                     write_json(self.folder / f"{number}.json", outcome)
         finally:
             working.unlink(missing_ok=True)
@@ -66,13 +62,9 @@ class Worker:
             return False
         return True
 
-    def _is_stopped(self) -> bool:
+    def _is_stopped(self, *_: object) -> bool:
         orphaned = self.parent is not None and not psutil.pid_exists(self.parent[0])
         return orphaned or (self.folder / "stop").exists()
-
-    def _interrupt_if_stopped(self, *_: object) -> None:
-        if self._is_stopped():
-            signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager

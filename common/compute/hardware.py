@@ -6,6 +6,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _pools: dict[int, ThreadPoolExecutor] = {}
+_cores: ContextVar[int | None] = ContextVar("cores", default=None)
 
 
 def device_named(name: str) -> torch.device:
@@ -88,18 +90,35 @@ def recycle_large_blocks() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def cores() -> int:
+    """How many this thread may keep busy."""
+    return _cores.get() or torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def threads_limited(count: int, *, in_all: bool) -> Iterator[None]:
+    """For each operation. `on_all_cores`, which rounds alike on any number, only if `in_all`."""
+    before, token = torch.get_num_threads(), _cores.set(min(cores(), count) if in_all else cores())
+    torch.set_num_threads(min(before, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        _cores.reset(token)
+
+
 def on_all_cores(work: Callable[[Item], Output], items: Sequence[Item]) -> list[Output]:
     """Map with one single-threaded worker a core, which beats all cores sharing each operation."""
-    cores = torch.get_num_threads()
-    if cores == 1 or len(items) == 1:
+    count = cores()
+    if count == 1 or len(items) == 1:
         return [work(item) for item in items]
-    if cores not in _pools:
-        _pools[cores] = _start_workers(cores)
-    return list(_pools[cores].map(work, items))
+    if count not in _pools:
+        _pools[count] = _start_workers(count)
+    return list(_pools[count].map(work, items))
 
 
 def _start_workers(count: int) -> ThreadPoolExecutor:
-    started = threading.Barrier(count)
+    started, before = threading.Barrier(count), torch.get_num_threads()
 
     def go_single_threaded(_: int) -> None:
         torch.get_num_threads()  # a thread's first use of torch would undo the next line
@@ -108,7 +127,7 @@ def _start_workers(count: int) -> ThreadPoolExecutor:
 
     pool = ThreadPoolExecutor(count)
     list(pool.map(go_single_threaded, range(count)))
-    torch.set_num_threads(count)  # the workers also changed the default for future threads
+    torch.set_num_threads(before)  # the workers also changed the default for future threads
     return pool
 
 

@@ -15,6 +15,9 @@ HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 )
 _TILE_FLOATS = 2**19  # stays in the CPU's cache, and still outweighs Python's overhead
+_LARGE, _LONG = 2**22, 2**15  # floats in all, and in a vector
+_SPANS = 8
+_MOST_ROWS_IN_CACHE = 160
 _LONGEST_NETWORK = 32
 _GRAM_PAYS_FROM = 40  # rows
 _ONEDNN_PAYS_FROM = 40  # rows of a product
@@ -36,7 +39,9 @@ def mix(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     A zero weight discards a vector even if it is NaN, as long as the row has a nonzero one.
     """
     weights = weights.to(vectors.dtype)
-    if vectors.is_cpu and len(vectors) <= 4 * index.shape[1]:
+    if is_large(vectors) and index.numel() < _ONEDNN_PAYS_FROM * len(vectors):
+        return _mix_large(vectors, index, weights)
+    if vectors.is_cpu and len(vectors) < 2 * index.shape[1]:
         matrix = weights.new_zeros(len(index), len(vectors)).scatter_add_(1, index, weights)
         mixed = _product(matrix, vectors)
         if math.isfinite(mixed[0].sum()):  # else 0 x NaN has reached every row
@@ -44,6 +49,37 @@ def mix(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     heaviest = index.gather(1, weights.abs().argmax(1, keepdim=True))
     index = index.where(weights != 0, heaviest)
     return functional.embedding_bag(index, vectors, per_sample_weights=weights, mode="sum")
+
+
+def is_large(vectors: Tensor) -> bool:
+    """Whether they are far beyond the CPU's cache, so that compiled loops repay their import."""
+    suits = vectors.is_cpu and vectors.dtype == torch.float32 and vectors.is_contiguous()
+    return suits and vectors.numel() >= _LARGE and vectors.shape[1] >= _LONG
+
+
+def _mix_large(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    from common.compute import compiled  # Numba is slow to import
+
+    mixed = vectors.new_empty(len(index), vectors.shape[1])
+    arrays = [it.detach().contiguous().numpy() for it in (mixed, vectors, index, weights)]
+    on_all_cores(lambda span: compiled.weighted_sums(*arrays, *span), _spans(vectors))
+    return mixed
+
+
+def squares_between(points: Tensor, vectors: Tensor, owners: Tensor, index: Tensor) -> Tensor:
+    """For large vectors, |vectors[index[i, j]] - points[owners[i]]|^2 in float64."""
+    from common.compute import compiled
+
+    arrays = [it.detach().contiguous().numpy() for it in (points, vectors, owners, index)]
+    parts = on_all_cores(lambda span: compiled.squared_distances(*arrays, *span), _spans(vectors))
+    return torch.from_numpy(np.sum(parts, axis=0)).nan_to_num_(math.inf, math.inf)
+
+
+def _spans(vectors: Tensor) -> list[tuple[int, int]]:
+    """Of columns, to share out. They are the same on any machine, and so is the rounding."""
+    width = vectors.shape[1]
+    step = 16 * math.ceil(width / 16 / _SPANS)  # whole cache lines
+    return [(first, min(width, first + step)) for first in range(0, width, step)]
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
@@ -54,20 +90,15 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _product(matrix: Tensor, vectors: Tensor) -> Tensor:
-    cores = torch.get_num_threads()
     if len(matrix) >= _ONEDNN_PAYS_FROM and vectors.dtype == torch.float32:
         return times_transposed(matrix, vectors.T)
-    if len(matrix) == 1 or vectors.numel() < 8 * _TILE_FLOATS:
-        return matrix @ vectors
-    # MKL shares out a product with so few rows badly, so give each core its own columns.
-    product = vectors.new_empty(len(matrix), vectors.shape[1])
-    parts = list(zip(vectors.chunk(cores, 1), product.chunk(cores, 1), strict=True))
-    on_all_cores(lambda part: torch.mm(matrix, part[0], out=part[1]), parts)
-    return product
+    return matrix @ vectors
 
 
 def squared_distances(vectors: Tensor) -> Tensor:
     """All pairs, in float64. A vector that is not finite, or overflows, is infinitely far."""
+    if is_large(vectors) and len(vectors) <= _MOST_ROWS_IN_CACHE:
+        return _distances_of_large(vectors)
     if len(vectors) < _GRAM_PAYS_FROM or (gram := _centred_gram(vectors)) is None:
         return _distances_by_difference(vectors)
     squares, doubtful = _distances_from(gram, cancellation=16)
@@ -118,6 +149,18 @@ def _distances_from(gram: Tensor, cancellation: float) -> tuple[Tensor, Tensor]:
     squares = scale - gram - gram.T
     doubtful = (squares < scale / cancellation).fill_diagonal_(False) & scale.isfinite()
     return squares, doubtful.any(1).nonzero()[:, 0]
+
+
+def _distances_of_large(vectors: Tensor) -> Tensor:
+    """Each four rows against all up to them."""
+    count = len(vectors)
+    fours = torch.arange(0, count, 4)[:, None] + torch.arange(4)
+    four, owners = (torch.arange(count) < fours[:, -1:]).nonzero().T
+    index = fours[four].clamp_max(count - 1)
+    squares = vectors.new_zeros(count, count, dtype=torch.float64)
+    squares[owners[:, None], index] = squares_between(vectors, vectors, owners, index)
+    upper = squares.triu(1)
+    return upper + upper.T
 
 
 def _distances_by_difference(vectors: Tensor) -> Tensor:

@@ -16,13 +16,14 @@ _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 
 
-def require_memory(needed: float, device: torch.device, what: str, fix: str) -> None:
+def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    else:
-        limits = [psutil.virtual_memory().available, *left_in_cgroups(), *_left_in_slurm()]
-        free = max(0, min(limits))
-    if needed > free:
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return max(0, min([psutil.virtual_memory().available, *left_in_cgroups(), *_left_in_slurm()]))
+
+
+def require_memory(needed: float, device: torch.device, what: str, fix: str) -> None:
+    if needed > (free := free_memory(device)):
         raise InputError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB "
             f"is free. {fix}"

@@ -1,6 +1,7 @@
 """Changes to the process that last only as long as a `with` block."""
 
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -27,6 +28,18 @@ def environment(**defaults: str) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """A large import leaves next to no garbage, and spends a fifth of its time looking for it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager

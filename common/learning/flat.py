@@ -18,6 +18,7 @@ from common.learning.passes import (
     evaluate,
     outputs_in,
 )
+from common.learning.perceptron import PerceptronPass, is_perceptron
 from common.learning.trial import Trial
 from common.streams import seeded_globals, stream
 
@@ -156,8 +157,11 @@ class FlatModel:
         )
         ways = [{"batches": False, "tuned": False}]
         if heavy or not seen.pads_embeddings:
-            ways.insert(0, {"batches": not heavy, "tuned": heavy})
-        return [FastPass(module, self.layout, trial.mask_sizes, **way) for way in ways]
+            ways.insert(0, {"batches": not heavy, "tuned": self.device.type == "cpu"})
+        passes = [FastPass(module, self.layout, trial.mask_sizes, **way) for way in ways]
+        if is_perceptron(module) and not heavy:
+            passes.insert(0, PerceptronPass(module, self.layout))
+        return passes
 
     def _lower_precision(self, data: Dataset, batch_size: int) -> None:
         """bf16 is too coarse to compare ways in, so the chosen one need only run."""

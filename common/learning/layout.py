@@ -1,7 +1,7 @@
 """Where each part of a module's state lives. Only what learns is in a node's row, and is sent."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -61,6 +61,11 @@ class Layout:
         parts = rows.split_with_sizes(self.sizes[:count], dim=-1)
         lead = rows.shape[:-1]
         return [part.view(lead + shape) for part, shape in zip(parts, self.shapes, strict=False)]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The rows, or their trained part, that would unpack into those tensors."""
+        lead = parts[0].shape[: parts[0].dim() - len(self.shapes[0])]
+        return torch.cat([part.reshape(*lead, -1) for part in parts], -1)
 
     def pack(self, state: Mapping[str, Tensor]) -> Tensor:
         """The row of a state dict."""

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from common.config import Train
+from common.learning.layout import Layout
 
 OptimizerState = dict[str, Tensor]
+Parts = Sequence[Tensor]
+"""One for each trained tensor. Joining them into a row would cost a pass over memory."""
 
 
 class Optimizer(Protocol):
     def init(self, weights: Tensor) -> OptimizerState: ...
 
     def step(
-        self, weights: Tensor, gradient: Tensor, state: OptimizerState, rate: float, out: Tensor
+        self, weights: Tensor, gradients: Parts, state: OptimizerState, rate: float, out: Tensor
     ) -> None:
         """Writes the next weights to `out`, and the next state over the last."""
 
@@ -28,15 +31,17 @@ class SGD:
 
     momentum: float
     weight_decay: float
+    layout: Layout
 
     def init(self, weights: Tensor) -> OptimizerState:
         return {"momentum": weights.new_zeros(weights.shape)}
 
     def step(
-        self, weights: Tensor, gradient: Tensor, state: OptimizerState, rate: float, out: Tensor
+        self, weights: Tensor, gradients: Parts, state: OptimizerState, rate: float, out: Tensor
     ) -> None:
         velocity = state["momentum"]
-        torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
+        for gradient, part in zip(gradients, self.layout.unpack(velocity), strict=True):
+            torch.add(gradient, part, alpha=self.momentum, out=part)
         if self.weight_decay:
             velocity.add_(weights, alpha=self.weight_decay)
         torch.add(weights, velocity, alpha=-rate, out=out)
@@ -49,19 +54,20 @@ class Adam:
     momentum: float
     weight_decay: float
     decoupled: bool
-    sizes: Sequence[int]
-    """Of the trained tensors. Each counts its own steps, as one may go without a gradient."""
+    layout: Layout
     second_momentum: float = 0.999
     eps: float = 1e-8
 
     def init(self, weights: Tensor) -> OptimizerState:
-        steps = weights.new_zeros(*weights.shape[:-1], len(self.sizes))
+        # Each tensor counts its own steps, as one may go without a gradient.
+        steps = weights.new_zeros(*weights.shape[:-1], self.layout.trained_tensors)
         first, second = weights.new_zeros(2, *weights.shape)
         return {"momentum": first, "squares": second, "steps": steps}
 
     def step(
-        self, weights: Tensor, gradient: Tensor, state: OptimizerState, rate: float, out: Tensor
+        self, weights: Tensor, gradients: Parts, state: OptimizerState, rate: float, out: Tensor
     ) -> None:
+        gradient, sizes = self.layout.join(gradients), self.layout.sizes
         if self.decoupled:
             weights = weights * (1 - rate * self.weight_decay)
         elif self.weight_decay:
@@ -73,16 +79,16 @@ class Adam:
         second_bias = (1 - self.second_momentum**steps).sqrt().float().split(1, -1)
         scale = second.sqrt()
         for part, bias, root in zip(
-            scale.split(list(self.sizes), -1), first_bias, second_bias, strict=True
+            scale.split(sizes[: len(gradients)], -1), first_bias, second_bias, strict=True
         ):
             part.div_(root).add_(self.eps).mul_(bias)
         torch.addcdiv(weights, first, scale, value=-rate, out=out)
 
 
-def optimizer_of(train: Train, sizes: Sequence[int]) -> Optimizer:
+def optimizer_of(train: Train, layout: Layout) -> Optimizer:
     if train.optimizer == "sgd":
-        return SGD(train.momentum, train.weight_decay)
-    return Adam(train.momentum, train.weight_decay, train.optimizer == "adamw", sizes)
+        return SGD(train.momentum, train.weight_decay, layout)
+    return Adam(train.momentum, train.weight_decay, train.optimizer == "adamw", layout)
 
 
 def learning_rate(train: Train, round: int, rounds: int) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import InputError
+from common.learning.cpu_kernels import CpuKernels, batched_kernels
 from common.learning.layers import Draw, Layers
 from common.learning.layout import Layout
 from common.learning.module_state import Snapshot, locate, state_of
@@ -37,10 +38,10 @@ class Batch(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    values: Tensor
-    """Laid out as the rows' trained part."""
+    parts: list[Tensor]
+    """One for each trained tensor, in its shape."""
     unused: list[int]
-    """The tensors that the loss does not depend on. Their values are zero."""
+    """The tensors that the loss does not depend on. Their parts are zero."""
     weights: Tensor
     """The rows' trained part after the pass, which may have edited it."""
     buffers: list[Tensor]
@@ -52,11 +53,11 @@ class Gradients(NamedTuple):
     ) -> "Gradients":
         lead = weights.shape[:-1]
         pieces = [
-            weights.new_zeros(*lead, size) if part is None else part.reshape(*lead, size)
-            for part, size in zip(parts, layout.sizes, strict=False)
+            weights.new_zeros(lead + shape) if part is None else part
+            for part, shape in zip(parts, layout.shapes, strict=False)
         ]
         unused = [position for position, part in enumerate(parts) if part is None]
-        return cls(torch.cat(pieces, -1), unused, weights, [buffer.detach() for buffer in buffers])
+        return cls(pieces, unused, weights, [buffer.detach() for buffer in buffers])
 
 
 def outputs_in(output: Any) -> Tensor:
@@ -165,7 +166,7 @@ def gradients_of(module: nn.Module, layout: Layout) -> Gradients:
 class FastPass:
     """Runs a copy of the module on views of the rows. Any number of threads may call it.
 
-    Several rows make one pass under vmap. One row gets the CPU's best kernels, if `tuned`.
+    Several rows make one pass under vmap. If `tuned`, some functions get faster kernels.
     """
 
     def __init__(
@@ -195,7 +196,7 @@ class FastPass:
     ) -> tuple[Tensor, ...]:
         """The outputs, and in training the buffers."""
         batched = tensors[0].dim() > len(self._layout.shapes[0])
-        tune = self.tuned and not batched
+        kernels = (batched_kernels if batched else CpuKernels()) if self.tuned else None
         own = self._copy_for_this_thread()
         if own.module.training != (training is not None):
             own.module.train(training is not None)
@@ -210,7 +211,7 @@ class FastPass:
             own.bind(tensors)
             handed = iter(masks)
             source = (lambda size: next(handed)) if masks else draw
-            with Layers(source, tune=tune) if source or tune else contextlib.nullcontext():
+            with Layers(source, kernels) if source or kernels else contextlib.nullcontext():
                 outputs = outputs_in(own.module(inputs))
             return outputs, *(own.buffers() if training else ())
 

@@ -56,6 +56,13 @@ class Task:
             return train.local_steps
         return round(statistics.fmean(steps_in_epochs(train, len(shard)) for shard in self.shards))
 
+    @property
+    def bytes_needed(self) -> int:
+        model, nodes = self.model, len(self.shards)
+        return _bytes_needed(
+            self.config, nodes, model.trained_size, model.activations, model.device
+        )
+
     def fresh_model(self) -> Tensor:
         """Another draw of the initial model."""
         seed = seed_for(self.config.seed, "target")
@@ -98,9 +105,36 @@ class Task:
 
 
 def build_task(
-    config: Config, model: Chosen, data: Dataset, shards: Sequence[np.ndarray], device: torch.device
+    config: Config,
+    model: Chosen,
+    data: Dataset,
+    shards: Sequence[np.ndarray],
+    device: torch.device,
+    stand_in: Task | None = None,
 ) -> Task:
-    """Refuses a model that does not fit the data, or the memory."""
+    """Refuses a model that does not fit the data, or the memory.
+
+    A task that is only checked can borrow the model of one with the same `Plan.model_key`.
+    """
+    if stand_in:
+        data, flat = stand_in.data, stand_in.model
+        _require_memory(config, len(shards), flat.trained_size, flat.activations, device)
+    else:
+        data, flat = _tried_model(config, model, data, len(shards), device)
+    uneven = config.network.participation < 1 or config.train.local_epochs
+    counted = [name for name, counter in flat.layout.counters.items() if counter.matters]
+    if uneven and counted:
+        raise NotApplicable(
+            f"The model counts its steps in '{counted[0]}', but under network.participation or "
+            "train.local_epochs nodes take different numbers. Keep it in a floating-point buffer."
+        )
+    return Task(config, data, flat, shards, model)
+
+
+def _tried_model(
+    config: Config, model: Chosen, data: Dataset, nodes: int, device: torch.device
+) -> tuple[Dataset, FlatModel]:
+    """With the data on the device, in the form that the model takes."""
     on_device, objective = data.to(device), objective_for(data, config, device)
     module = build_module(model, data.shape, data.outputs, config.seed)
     try:
@@ -109,32 +143,37 @@ def build_task(
         if data.standardised is None:
             raise
         try:
-            return build_task(config, model, data.standardised, shards, device)
+            return _tried_model(config, model, data.standardised, nodes, device)
         except InputError as also:
             raise InputError(f"With integers: {misfit} With floats: {also}") from None
 
-    nodes, batch_size = len(shards), config.train.batch_size
+    batch_size, bf16 = config.train.batch_size, config.precision == "bf16"
     size = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    _require_memory(config, nodes, size, seen.activations * batch_size // SURVEYED_EXAMPLES, device)
+    return on_device, FlatModel(module, seen, on_device, objective, batch_size, bf16)
+
+
+def _require_memory(
+    config: Config, nodes: int, size: int, activations: int, device: torch.device
+) -> None:
+    require_memory(
+        _bytes_needed(config, nodes, size, activations, device),
+        device,
+        f"A run of {nodes:,} honest nodes with {size:,} parameters and batches of "
+        f"{config.train.batch_size:,}",
+        "Use fewer nodes, a smaller model or a smaller train.batch_size.",
+    )
+
+
+def _bytes_needed(
+    config: Config, nodes: int, size: int, activations: int, device: torch.device
+) -> int:
     at_once = min(nodes, torch.get_num_threads()) if device.type == "cpu" else nodes
-    activations = seen.activations * batch_size // SURVEYED_EXAMPLES
     # A second moment, a residual, and the updates in flight; and all of it again for a tracker.
     copies = _COPIES_PER_NODE + (config.train.optimizer != "sgd") + 3 * bool(config.channel)
     copies = (copies + 3 * config.network.delay) * (1 if config.algorithm == "plain" else 2)
-    require_memory(
-        4 * (copies * nodes * size + 2 * at_once * activations) + 512 * nodes * batch_size,
-        device,
-        f"A run of {nodes:,} honest nodes with {size:,} parameters and batches of {batch_size:,}",
-        "Use fewer nodes, a smaller model or a smaller train.batch_size.",
-    )
-    flat = FlatModel(module, seen, on_device, objective, batch_size, config.precision == "bf16")
-    uneven = config.network.participation < 1 or config.train.local_epochs
-    counted = [name for name, counter in flat.layout.counters.items() if counter.matters]
-    if uneven and counted:
-        raise NotApplicable(
-            f"The model counts its steps in '{counted[0]}', but under network.participation or "
-            "train.local_epochs nodes take different numbers. Keep it in a floating-point buffer."
-        )
-    return Task(config, on_device, flat, shards, model)
+    floats = copies * nodes * size + 2 * at_once * activations
+    return 4 * floats + 512 * nodes * config.train.batch_size
 
 
 class OwnData:

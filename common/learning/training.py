@@ -44,9 +44,7 @@ class Trainer:
     ) -> None:
         """Without a number of steps, each node makes its own passes over its shard."""
         self.model, self.batches, self._config, self._steps = model, batches, config, steps
-        self.optimizer = optimizer_of(
-            config.train, model.layout.sizes[: model.layout.trained_tensors]
-        )
+        self.optimizer = optimizer_of(config.train, model.layout)
 
     def init(self) -> OptimizerState:
         weights = self.model.initial[: self.model.trained_size]
@@ -135,7 +133,7 @@ class Trainer:
         # thread's write to another row for a write to this one.
         start, target = starts[nodes.selector].data, updates[nodes.selector].data
         tables = {name: table[nodes.selector] for name, table in state.items()}
-        own = dict(tables)
+        own, layout = dict(tables), self.model.layout
         correction, mean_gradient = own.pop("correction", None), own.pop("last_gradient", None)
         rate, proximal, source = self.learning_rate(round), self._config.train.proximal, start
         for number, fetch in enumerate(examples):
@@ -143,11 +141,13 @@ class Trainer:
             dropout = functools.partial(self.batches.dropout_streams, nodes.rows, step)
             gradients = self.model.gradients(source, Batch(*fetch(), step, dropout, loss))
             if correction is not None and mean_gradient is not None:
-                mean_gradient.lerp_(gradients.values, 1 / (number + 1))
-                gradients.values.add_(correction)
+                values = layout.join(gradients.parts)
+                mean_gradient.lerp_(values, 1 / (number + 1))
+                gradients = gradients._replace(parts=layout.unpack(values.add_(correction)))
             if proximal:
-                drift = gradients.weights - start[..., : self.model.trained_size]
-                gradients.values.add_(drift, alpha=proximal)
+                drift = gradients.weights - start[..., : layout.trained_size]
+                values = layout.join(gradients.parts).add_(drift, alpha=proximal)
+                gradients = gradients._replace(parts=layout.unpack(values))
             self._descend(gradients, own, rate, target)
             if project:
                 target.copy_(project(target, nodes.selector))
@@ -175,7 +175,7 @@ class Trainer:
         kept = [
             (part(new, it), part(old, it).clone()) for new, old in pairs for it in gradients.unused
         ]
-        self.optimizer.step(gradients.weights, gradients.values, state, rate, out)
+        self.optimizer.step(gradients.weights, gradients.parts, state, rate, out)
         for target, values in kept:
             target.copy_(values)
 

@@ -222,7 +222,7 @@ class Trial:
 
     def _matches(self, result: Gradients, step: _Step, node: Any) -> bool:
         unpack = self.layout.unpack
-        gradients: list[Tensor | None] = list(unpack(result.values[node]))
+        gradients: list[Tensor | None] = [part[node] for part in result.parts]
         for position in result.unused:
             gradients[position] = None
         largest = max((g.nan_to_num().norm() for g in step.gradients if g is not None), default=0)

@@ -129,7 +129,12 @@ class Wiring:
         """Fewer calls for a method to which an input without weight makes no difference."""
         return self._grouped(padded=True)
 
-    def _grouped(self, padded: bool) -> list["Group"]:
+    @cached_property
+    def mixed_groups(self) -> list["Group"]:
+        """Padded, and fewer still, for a rule that does not ask how many inputs are Byzantine."""
+        return self._grouped(padded=True, mixed=True)
+
+    def _grouped(self, padded: bool, mixed: bool = False) -> list["Group"]:
         counts, byzantine = np.bincount(self.receivers).tolist(), self.absent
         if byzantine is None:
             byzantine = np.bincount(self.receivers, self.from_byzantine)
@@ -137,7 +142,7 @@ class Wiring:
         for count, hostile in zip(counts, byzantine.tolist(), strict=False):
             if count:  # padding at most quadruples a receiver's inputs
                 size = int(math.log(most / count, 4)) if padded else count
-                kinds[size, hostile].append((first, count))
+                kinds[size, 0 if mixed else hostile].append((first, count))
                 first += count
         return [self._group(*np.array(spans).T[:, :, None]) for spans in kinds.values()]
 
@@ -196,9 +201,17 @@ class Group:
     def n(self) -> int:
         return self.links.shape[1]
 
-    @property
+    @cached_property
     def byzantine_count(self) -> int:
-        return self.byzantine_links.shape[1]
+        """The most that a receiver has. They differ only in a mixed group."""
+        return int(self.wiring.from_byzantine[self.links].sum(1).max())
+
+    @cached_property
+    def attackers(self) -> np.ndarray:
+        """[r, byzantine_count] which Byzantine nodes send, counting them from 0."""
+        return np.searchsorted(
+            self.wiring.roster.byzantine, self.wiring.senders[self.byzantine_links]
+        )
 
     @property
     def absent_count(self) -> int:

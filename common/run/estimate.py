@@ -1,18 +1,15 @@
 """How long runs will take."""
 
-import contextlib
 import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from common.compute import hardware
 from common.run import loop
 from common.run.plan import Plan
-from common.store.results import SCORED, Result
-
-AfterRun = Callable[[Result], None]
+from common.store.results import SCORED
 
 _TIMED_RUNS_PER_KIND = 3
 _TIMED_ROUNDS = 7
@@ -24,7 +21,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def estimate_seconds(plans: Sequence[Plan], then: AfterRun | None = None) -> float:
+def estimate_seconds(plans: Sequence[Plan]) -> float:
     """From short whole runs of a few plans of each size, in a folder that is thrown away."""
     kinds = defaultdict(list)
     for plan in plans:
@@ -33,15 +30,15 @@ def estimate_seconds(plans: Sequence[Plan], then: AfterRun | None = None) -> flo
     total = 0.0
     for members in kinds.values():
         timed = members[:: -(-len(members) // _TIMED_RUNS_PER_KIND)]
-        seconds = [_estimate_one(plan, then) for plan in timed]
+        seconds = [_estimate_one(plan) for plan in timed]
         if not total:  # the first has also paid for all that is imported and cached once
-            first, seconds[0] = seconds[0], _estimate_one(timed[0], then)
+            first, seconds[0] = seconds[0], _estimate_one(timed[0])
             total = max(0, first - seconds[0])
         total += len(members) * statistics.fmean(seconds)
     return total
 
 
-def _estimate_one(plan: Plan, then: AfterRun | None) -> float:
+def _estimate_one(plan: Plan) -> float:
     config, rounds = plan.config, min(plan.config.rounds, _TIMED_ROUNDS)
     device = config.device if hardware.is_here(plan.device) else "cpu"
     with tempfile.TemporaryDirectory() as out:
@@ -50,11 +47,7 @@ def _estimate_one(plan: Plan, then: AfterRun | None) -> float:
         short = type(plan)(
             config.replace(changes | {"runtime": "local", "device": device, "out": out})
         )
-        with contextlib.suppress(Exception):  # a plug-in's fault costs no time
-            short.simulation()  # a sweep checks each run first
         result = loop.run(short, in_sweep=True)
-        if then:
-            then(result)
         summary = result.summary
         seconds = time.perf_counter() - began
     if summary["status"] not in SCORED:

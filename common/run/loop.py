@@ -19,6 +19,7 @@ from common.config import Config
 from common.errors import NotApplicable, exit_as_failure
 from common.files import StorageError, json_text, plain
 from common.inputs import Changed
+from common.run.demand import Demand
 from common.run.plan import Plan
 from common.run.recorder import History, Recorder
 from common.run.saved_model import description_of
@@ -38,8 +39,8 @@ from common.store.results import (
 
 log = logging.getLogger("fldl")
 
-OnRound = Callable[[int, float | None], None]
-"""Told the rounds done, and the mean score if that round was evaluated."""
+OnRound = Callable[[int, float | None], bool | None]
+"""Told the rounds done, and the mean score if that round was evaluated. True asks for a stop."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -84,7 +85,8 @@ def run(
         with exit_as_failure(), hardware.computing_on(plan.device):
             simulation = simulation or plan.simulation()
             plan.require_unchanged()
-            with _exclusive(plan):
+            threads = Demand.of(simulation).threads
+            with _exclusive(plan), hardware.threads_limited(threads, in_all=False):
                 has_begun = True
                 return _stored_meanwhile(plan) or _Loop(plan, simulation, on_round).to_the_end()
     except StorageError:
@@ -200,8 +202,8 @@ class _Loop:
                 saved_at = time.perf_counter()
                 if self._signals:
                     return
-            if self._on_round:
-                self._on_round(state.round, score)
+            if self._on_round and self._on_round(state.round, score) is True:
+                self._signals[:] = self._signals or [signal.SIGINT]
             if timed:
                 clock = time.perf_counter()
 

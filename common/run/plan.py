@@ -72,12 +72,22 @@ class Plan(Setup, abc.ABC):
         if self._weights_digest() != self.settings["model"].get("weights"):
             raise Changed(f"What model={self.model.name} loads")
 
-    def simulation(self) -> Simulation:
-        """Checks everything that can be checked before training."""
+    @cached_property
+    def model_key(self) -> str:
+        """All that a model's trial depends on, but for the seed."""
+        keys = ("model", "dataset", "objective", "metric", "device", "precision")
+        train = self.config.train
+        return repr([*map(self.settings.get, keys), train.batch_size, train.class_weights])
+
+    def simulation(self, stand_in: Task | None = None) -> Simulation:
+        """Checks everything that can be checked before training.
+
+        With a `stand_in` that has the same `model_key`, that is quicker, and all it is good for.
+        """
         with hardware.computing_on(self.device):
             data = self.load_data()
             self._require_held_out(getattr(data, self.config.eval.split))
-            task = build_task(self.config, self.model, data, self.shards(), self.device)
+            task = build_task(self.config, self.model, data, self.shards(), self.device, stand_in)
             schedule = self.schedule(self.links())
             defence = self._new_defence(task, schedule)
             self._require_inputs(defence, schedule)

@@ -3,22 +3,27 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from common.compute import hardware
 from common.errors import InputError, NotApplicable, WorkFailed, exit_as_failure
+from common.learning.task import Task
 from common.run import loop
-from common.run.estimate import AfterRun, duration, estimate_seconds
+from common.run.demand import Demand
+from common.run.estimate import duration, estimate_seconds
 from common.run.plan import Plan, PortablePlan
+from common.run.processes import Cell, OnDone, run_in_processes
+from common.run.sharing import Shift, share_out
+from common.run.simulation import Simulation
 from common.store.results import Result
 
 log = logging.getLogger("fldl")
-
-Cell = Callable[[int | None, loop.OnRound], dict[str, Any]]
-"""Runs on the GPU with the given number, if any, and returns its outcome."""
 
 
 class DryRun(Exception):
@@ -29,23 +34,18 @@ class Launcher(Protocol):
     @property
     def is_remote(self) -> bool: ...
 
-    def launch(
-        self,
-        cells: Sequence[Cell],
-        out: Path,
-        on_gpu: bool,
-        on_done: Callable[[int, dict[str, Any]], None],
-    ) -> None: ...
+    def launch(self, cells: Sequence[Cell], out: Path, on_gpu: bool, on_done: OnDone) -> None: ...
 
 
 class Progress(contextlib.AbstractContextManager):
     """Is told how a sweep goes. This one shows nothing."""
 
-    def __init__(self, counts: str, plans: Sequence[Plan]) -> None: ...
+    def __init__(self, counts: str, work: Mapping[Plan, float]) -> None:
+        """`work` is roughly how long each run will take."""
 
     def __exit__(self, *_: object) -> None: ...
 
-    def advance(self, round: int, score: float | None) -> None: ...
+    def advance(self, plan: Plan, round: int) -> None: ...
 
     def finish(self, plan: Plan, result: Result) -> None: ...
 
@@ -54,32 +54,27 @@ class Progress(contextlib.AbstractContextManager):
 class Sweep:
     launcher: Launcher | None = None
     dry_run: bool = False
-    after_run: AfterRun | None = None
-    """Called where each new result was made."""
-    progress: Callable[[str, Sequence[Plan]], Any] = Progress
+    workers: int | None = None
+    """Without a launcher, how many runs at once. Unless set, as many as make it faster."""
+    progress: Callable[[str, Mapping[Plan, float]], Any] = Progress
 
     def run(self, plans: Sequence[Plan], title: str = "Sweep") -> list[Result]:
         """One result a plan, failed ones included."""
         distinct = {plan.folder: plan for plan in plans}
-        results, refused, missing = {}, {}, []
-        for folder, plan in distinct.items():
-            if result := loop.stored_result(plan):
-                results[folder] = result
-            elif refusal := self._vet(plan):
-                refused[folder] = refusal
-            else:
-                missing.append(plan)
+        stored = {folder: loop.stored_result(plan) for folder, plan in distinct.items()}
+        results = {folder: result for folder, result in stored.items() if result}
+        missing, refused = self._vet([it for it in distinct.values() if it.folder not in results])
         counts = (
             f"{title}: {len(distinct)} runs, {len(results)} reused, {len(refused)} not "
             f"applicable, {len(missing)} to do"
         )
         if self.dry_run:
-            seconds = estimate_seconds(missing, self.after_run)
-            raise DryRun(f"{counts}, in about {duration(seconds)} here without a launcher.")
-        for folder, refusal in refused.items():
-            results[folder] = loop.record_failure(distinct[folder], refusal)
+            where = "here without a launcher" if self.launcher else "here"
+            raise DryRun(f"{counts}, in about {duration(self._seconds_for(missing))} {where}.")
+        for plan, refusal in refused.items():
+            results[plan.folder] = loop.record_failure(plan, refusal)
 
-        with self.progress(counts, missing) as progress:
+        with self.progress(counts, {plan: it.seconds for plan, it in missing.items()}) as progress:
 
             def finish(plan: Plan, result: Result) -> None:
                 results[plan.folder] = result
@@ -87,11 +82,9 @@ class Sweep:
                     log.error("%s failed:\n%s", result.folder.name, result.summary["traceback"])
                 progress.finish(plan, result)
 
-            if self.launcher and missing:
-                self._launch(self.launcher, missing, finish)
-            else:
-                for plan in missing:
-                    finish(plan, _run(plan, progress.advance, self.after_run))
+            launched = [Shift(list(missing), 1, 1)] if self.launcher and missing else []
+            for shift in launched or share_out(missing, self.workers):
+                self._run_shift(shift, progress.advance, finish)
         return [results[plan.folder] for plan in plans]
 
     def run_or_raise(self, plans: Sequence[Plan], title: str = "Sweep") -> list[Result]:
@@ -99,39 +92,68 @@ class Sweep:
         raise_on_failures(results)
         return results
 
-    def check(self, plan: Plan) -> None:
+    def seconds_for(self, plans: Sequence[Plan]) -> float:
+        """An estimate for this machine, if none of them is stored."""
+        return self._seconds_for(self._vet(plans)[0])
+
+    def check(self, plan: Plan, stand_in: Task | None = None) -> Simulation:
         """Raise what the run would raise before training."""
         if self.launcher and self.launcher.is_remote and not hardware.is_here(plan.device):
             plan = type(plan)(plan.config.replace({"device": "cpu"}))  # on a login node
         with exit_as_failure():
-            plan.simulation()
+            return plan.simulation(stand_in)
 
-    def _vet(self, plan: Plan) -> NotApplicable | None:
+    def _vet(self, plans: Sequence[Plan]) -> tuple[dict[Plan, Demand], dict[Plan, NotApplicable]]:
         """Bad input in any cell stops the sweep before the first one trains."""
-        try:
-            self.check(plan)
-        except NotApplicable as reason:
-            return NotApplicable(str(reason))  # without the traceback, which holds the simulation
-        except InputError:
-            raise
-        except Exception:  # a plug-in's own fault, which its cell will record
-            return None
-        return None
+        demands, refused, by_model = dict.fromkeys(plans, Demand()), {}, defaultdict(list)
+        for plan in plans:
+            by_model[plan.model_key].append(plan)
+        for alike in by_model.values():
+            task = None
+            for plan in alike:
+                try:
+                    simulation = self.check(plan, task)
+                    demands[plan], task = Demand.of(simulation), simulation.task
+                except NotApplicable as reason:  # whose traceback would hold the simulation
+                    refused[plan] = NotApplicable(str(reason))
+                    del demands[plan]
+                except InputError:
+                    raise
+                except Exception:  # a plug-in's own fault, which its cell will record
+                    continue
+        return demands, refused
 
-    def _launch(
-        self, launcher: Launcher, plans: list[Plan], finish: Callable[[Plan, Result], None]
+    def _seconds_for(self, demands: Mapping[Plan, Demand]) -> float:
+        seconds = 0.0
+        for plans, workers, threads in share_out(demands, self.workers):
+            with hardware.threads_limited(threads, in_all=True):
+                seconds += estimate_seconds(plans) / workers
+        return seconds
+
+    def _run_shift(
+        self,
+        shift: Shift,
+        advance: Callable[[Plan, int], None],
+        finish: Callable[[Plan, Result], None],
     ) -> None:
-        def on_done(cell: int, outcome: dict[str, Any]) -> None:
-            plan = plans[cell]
-            if "refusal" in outcome:
-                finish(plan, loop.record_failure(plan, InputError(outcome["refusal"])))
-            else:
-                finish(plan, Result(plan.folder, outcome["summary"], outcome["run"]))
+        plans, workers, threads = shift
+        cells = [functools.partial(_run_cell, plan.portable()) for plan in plans]
+        on_gpu = any(plan.device.type == "cuda" for plan in plans)
 
-        cells = [functools.partial(_run_cell, plan.portable(), self.after_run) for plan in plans]
-        launcher.launch(
-            cells, plans[0].folder.parent, any(p.device.type == "cuda" for p in plans), on_done
-        )
+        def on_round(cell: int, round: int, _: float | None = None) -> None:
+            advance(plans[cell], round)
+
+        def on_done(cell: int, outcome: dict[str, Any]) -> None:
+            finish(plans[cell], _result_of(plans[cell], outcome))
+
+        if self.launcher:
+            return self.launcher.launch(cells, plans[0].folder.parent, on_gpu, on_done)
+        if workers > 1:
+            gpus = torch.cuda.device_count() if on_gpu else 0
+            return run_in_processes(cells, workers, threads, gpus, on_round, on_done)
+        with hardware.threads_limited(threads, in_all=True):
+            for cell, plan in enumerate(plans):
+                finish(plan, loop.run(plan, functools.partial(on_round, cell), in_sweep=True))
 
 
 def raise_on_failures(results: Sequence[Result]) -> None:
@@ -141,20 +163,19 @@ def raise_on_failures(results: Sequence[Result]) -> None:
         raise WorkFailed("\n".join([heading, *lines]))
 
 
-def _run(plan: Plan, on_round: loop.OnRound, after_run: AfterRun | None) -> Result:
-    result = loop.run(plan, on_round, in_sweep=True)
-    if after_run:
-        after_run(result)
-    return result
-
-
-def _run_cell(
-    portable: PortablePlan, after_run: AfterRun | None, gpu: int | None, on_round: loop.OnRound
-) -> dict[str, Any]:
+def _run_cell(portable: PortablePlan, gpu: int | None, on_round: loop.OnRound) -> dict[str, Any]:
     try:
         unplaced = gpu is not None and portable.config.device in ("auto", "cuda")
         plan = portable.plan({"device": f"cuda:{gpu}"} if unplaced else None)
     except InputError as refusal:
         return {"refusal": str(refusal)}
-    result = _run(plan, on_round, after_run)
+    result = loop.run(plan, on_round, in_sweep=True)
     return {"summary": result.summary, "run": result.run}
+
+
+def _result_of(plan: Plan, outcome: dict[str, Any]) -> Result:
+    if "refusal" in outcome:
+        return loop.record_failure(plan, InputError(outcome["refusal"]))
+    if "crash" in outcome:
+        return loop.record_failure(plan, WorkFailed(outcome["crash"]))
+    return Result(plan.folder, outcome["summary"], outcome["run"])

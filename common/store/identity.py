@@ -1,12 +1,15 @@
 """What tells one result from another: its settings, and the code that computes."""
 
+import contextlib
 import json
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from common.catalog import label
+from common.files import StorageError, write_atomically
 from common.inputs import code_digest, digest_of
 
 # Code that shows, stores or schedules results, and so cannot change one.
@@ -15,6 +18,8 @@ _WITHOUT_EFFECT = (
     *(
         "run/sweep.py",
         "run/estimate.py",
+        "run/processes.py",
+        "run/sharing.py",
         "run/saved_model.py",
         "compute/memory.py",
         "aggregators/check.py",
@@ -26,7 +31,16 @@ def source_digest(root: Path) -> str:
     files = sorted(
         it for package in ("common", "dl", "fl") for it in (root / package).rglob("*.py")
     )
-    return code_digest(it.read_bytes() for it in files if not any(map(it.match, _WITHOUT_EFFECT)))
+    sources = [it.read_bytes() for it in files if not any(map(it.match, _WITHOUT_EFFECT))]
+    # Parsing them would be a tenth of every start, so the digest is kept as their bytecode is.
+    exact = digest_of([sys.version, *(source + b"\0" for source in sources)])
+    kept = root / "common" / "__pycache__" / f"source-{exact}.digest"
+    with contextlib.suppress(OSError):
+        return kept.read_text()
+    digest = code_digest(sources)
+    with contextlib.suppress(StorageError):
+        write_atomically(kept, digest)
+    return digest
 
 
 # At import, so that an edit during a sweep cannot mislabel its results.

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cli.command import Command
-from common.cli.progress import shown_sweep
 from common.config import Config
 from common.learning.metrics import NAMES
 from common.run.plan import Plan
@@ -106,10 +104,6 @@ def run_groups(sweep: Sweep, groups: Mapping[Key, Sequence[Plan]], title: str) -
 
 def folders_of(groups: Iterable[Runs]) -> list[str]:
     return sorted({result.folder.name for runs in groups for result in runs.results})
-
-
-def sweep_of(command: Command) -> Sweep:
-    return shown_sweep(command.launcher, command.options.dry_run)
 
 
 def what_seeds_vary(plans: Sequence[Plan]) -> str:

@@ -9,7 +9,6 @@ from common.attacks import ATTACKS, ScaledAttack
 from common.config import Config
 from common.errors import InputError, NotApplicable
 from common.learning.metrics import chance
-from common.run.estimate import estimate_seconds
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import SCORED, Result
@@ -111,13 +110,13 @@ def find_breaking_points(searches: list[Search], sweep: Sweep) -> None:
         count += 1
 
 
-def search_seconds(searches: list[Search], further_runs: int) -> float:
+def search_seconds(searches: list[Search], further_runs: int, sweep: Sweep) -> float:
     """An estimate for the searches, and that many more whole runs after each."""
     first = [each.trial(changes, shortening=4) for each in searches for changes in each.candidates]
     whole = [each.trial(each.candidates[0]) for each in searches]
     finals = _final_runs(len(searches[0].candidates))
     # The second stage runs a third of the first one's candidates, for twice as long.
-    return 5 / 3 * estimate_seconds(first) + (finals + further_runs) * estimate_seconds(whole)
+    return 5 / 3 * sweep.seconds_for(first) + (finals + further_runs) * sweep.seconds_for(whole)
 
 
 def seat_of(changes: Changes) -> Changes:

@@ -1,4 +1,4 @@
-"""A study's folder: its findings and numbers as JSON, beside its figures."""
+"""A study's folder: its findings and numbers as JSON. The report draws its figures."""
 
 import hashlib
 import json
@@ -9,7 +9,8 @@ from typing import Any
 import pydantic
 
 from common.cli import display
-from common.files import plain, write_atomically, write_json
+from common.cli.overrides import as_overrides
+from common.files import plain, write_json
 from common.store.results import FORMAT, Damaged
 from study.rendering.findings import Finding
 
@@ -26,18 +27,13 @@ class Study:
         """Print the findings, and store them under the runs that they come from."""
         for finding in self.findings:
             finding.show()
-        display.say(f"\nFigures and numbers: {self.store(out, self.data['runs'])}")
+        display.say(f"\nNumbers: {self.store(out, self.data['runs'])}")
+        display.say(f"Figures: python -m study.report {as_overrides({'out': out})}")
 
     def store(self, out: str, identity: Any) -> Path:
-        """With its figures. The same study of the same runs replaces itself."""
+        """The same study of the same runs replaces itself."""
         digest = hashlib.sha256(json.dumps(plain(identity), sort_keys=True).encode()).hexdigest()
         folder = Path(out).expanduser() / "studies" / f"{self.kind}-{digest[:12]}"
-        for finding in self.findings:
-            if finding.panels:
-                from study.rendering import figures  # matplotlib is slow to import
-
-                for kind, content in figures.files(figures.panels, finding.panels).items():
-                    write_atomically(folder / f"{finding.slug}.{kind}", content)
         write_json(folder / f"{self.kind}.json", asdict(self))
         return folder
 

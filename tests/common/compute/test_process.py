@@ -179,11 +179,17 @@ def test_a_closed_pipe_does_not_end_a_run(tiny):
 
 
 def test_a_dry_run_counts_the_time_around_the_rounds(tiny, monkeypatch):
-    """On a clock that only drawing a picture moves."""
+    """On a clock that only storing a result moves."""
     clock = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    plans = [tiny.plan("dl", seed=seed) for seed in range(10)]
-    assert estimate_seconds(plans, lambda _: clock.append(clock.pop() + 1)) == 10
+    write = loop.write_result
+
+    def slow_write(*arguments):
+        clock[0] += 1
+        return write(*arguments)
+
+    monkeypatch.setattr(loop, "write_result", slow_write)
+    assert estimate_seconds([tiny.plan("dl", seed=seed) for seed in range(10)]) == 10
 
 
 def test_the_chosen_gpu_is_made_the_current_one(monkeypatch):

@@ -103,7 +103,7 @@ def test_a_local_fl_adversary_is_sent_no_update(tiny, monkeypatch):
 
     def spy(self, node, content):
         if node == 8:
-            shown.append(len(content.array_records) - 1)
+            shown.append(sum(map(len, content.array_records.values())) - 1)
         return reply(self, node, content)
 
     monkeypatch.setattr(Clients, "reply", spy)
