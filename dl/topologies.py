@@ -18,9 +18,16 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 EvenDegree = Annotated[int, Field(ge=2, multiple_of=2)]
 
 
-def complete(nodes: int) -> nx.Graph:
+class Peers(NamedTuple):
+    """A graph in which all hear equally many. It is far quicker to make than one of networkx."""
+
+    heard: np.ndarray
+    """[nodes, degree]"""
+
+
+def complete(nodes: int) -> Peers:
     require_few_edges(nodes * (nodes - 1) / 2)
-    return nx.complete_graph(nodes)
+    return Peers(np.tile(np.arange(nodes), (nodes, 1)))
 
 
 def ring(nodes: int) -> nx.Graph:
@@ -56,7 +63,8 @@ def dumbbell(nodes: int) -> nx.Graph:
         raise NotApplicable("A dumbbell needs at least two honest nodes.")
     half = nodes // 2
     require_few_edges(math.comb(half, 2) + math.comb(nodes - half, 2) + 1)
-    graph = nx.disjoint_union(complete(half), complete(nodes - half))
+    require_few_edges(nodes**2 / 4)
+    graph = nx.disjoint_union(nx.complete_graph(half), nx.complete_graph(nodes - half))
     graph.add_edge(half - 1, half)
     return graph
 
@@ -82,13 +90,6 @@ def scale_free(nodes: int, seed: int, attachments: Count = 2) -> nx.Graph:
     _require_room(nodes, attachments, "topology.attachments")
     require_few_edges(attachments * (nodes - attachments))
     return nx.barabasi_albert_graph(nodes, attachments, seed)
-
-
-class Peers(NamedTuple):
-    """A graph in which all hear equally many. It is far quicker to make than one of networkx."""
-
-    heard: np.ndarray
-    """[nodes, degree]"""
 
 
 def random_peers(nodes: int, seed: int, round: int, degree: Count = 4) -> Peers:

@@ -9,6 +9,7 @@ import torch
 from flwr.app import Array, Message, RecordDict
 from torch import Tensor
 
+from common.compute.tables import new_table
 from common.run.simulation import Simulation
 from common.run.state import State
 from fl.grid import Ask, LocalGrid, client_app, model_in, node_at, reply_with
@@ -53,7 +54,7 @@ class Clients:
         rows = self._rows([model_in(content) for content in distinct])
         starts = rows.expand(len(contents), -1).chunk(len(state.tracks), dim=1)
         # With rows to spare for the adversary, the server finds all replies in one table.
-        table = rows.new_empty(len(contents) + len(self.roster.byzantine), starts[0].shape[1])
+        table = new_table(len(contents) + len(self.roster.byzantine), like=starts[0])
         out, self._spare = table[: len(contents)], table[len(contents) :]
         updates = joined(simulation.local_update(state, starts, trainer, active, out)).unbind()
         return {node: updates[0 if self._ranks else ranks[node]] for node in self._received}

@@ -58,7 +58,7 @@ def _audit(plan: GossipPlan, added_edges: int) -> Study:
         },
         "protection": _protection(plan, graph, nodes, added_edges),
         "names": roster.names,
-        "edges": wiring.edges,
+        "edges": wiring.edges.tolist(),  # type: ignore[union-attr]
     }
     return Study("audit", [_finding(plan, data)], data)
 

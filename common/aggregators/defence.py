@@ -14,6 +14,7 @@ from common.aggregators.base import Aggregator, Mean, Stage
 from common.aggregators.geometry import Pool
 from common.aggregators.inbox import NO_SENDERS, Inbox
 from common.aggregators.pre import PreAggregator
+from common.compute.tables import new_table
 from common.errors import NotApplicable, listing
 from common.learning.task import OwnData
 from common.network.exchange import Exchange
@@ -73,7 +74,7 @@ class Defence:
         served = sum(len(group.ids) for group in groups)
         if len(groups) == 1 and served == len(own):
             return results[0]
-        models = own.new_empty(own.shape)
+        models = new_table(len(own), like=own)
         if served < len(own):
             models.copy_(own)
         for group, result in zip(groups, results, strict=True):

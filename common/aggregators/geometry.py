@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from common.compute import kernels
+from common.compute.tables import new_table
 
 _OVERFLOW = torch.finfo(torch.float32).max
 
@@ -172,7 +173,7 @@ class Geometry:
 
     def per_coordinate(self, reduce: Callable[..., Tensor], *points: Tensor) -> Tensor:
         """[r, d] from `reduce([r, n, columns], *[r, columns])`, applied piece by piece."""
-        result = self.pool.vectors.new_empty(len(self.index), self.pool.vectors.shape[1])
+        result = new_table(len(self.index), like=self.pool.vectors)
         for rows, columns in self._tiles():
             parts = (point[rows, columns] for point in points)
             result[rows, columns] = reduce(self.stack(rows, columns), *parts)

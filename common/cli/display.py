@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from common.compute.hardware import return_free_memory
 from common.config import flatten
 from common.errors import listing
 from common.learning.metrics import NAMES
@@ -245,6 +246,7 @@ def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> N
 
 def ensure_picture(result: Result) -> None:
     if result.status in SCORED and not (result.folder / "run.png").exists():
+        return_free_memory()  # or the run's peak would be here
         from common.cli.picture import draw_run  # matplotlib is slow to import
 
         draw_run(result)

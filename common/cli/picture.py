@@ -75,7 +75,8 @@ def draw_graph(
     """Honest nodes are those with a value. Without `edges`, all are linked to a server."""
     if edges is None:
         edges, names = [(node, len(names)) for node in range(len(names))], [*names, "server"]
-    graph = nx.Graph(list(map(tuple, edges)))
+    enough = _MOST_EDGES + 20 * len(names)  # to lay a dense graph out
+    graph = nx.Graph(list(map(tuple, edges[:: max(1, len(edges) // enough)])))
     graph.add_nodes_from(node for node, name in enumerate(names) if name in values)
     places = _layout(graph)
     honest = [node for node in graph if names[node] in values]

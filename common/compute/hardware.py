@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from common.compute.process import attribute_set
+from common.compute.tables import release_tables
 from common.errors import InputError
 from common.streams import seeded_globals
 
@@ -63,6 +64,7 @@ def computing_on(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(seeded_globals(0, "run"))
         stack.callback(_stop_workers)
+        stack.callback(release_tables)
         yield
 
 
@@ -88,6 +90,12 @@ def recycle_large_blocks() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for parameter, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def return_free_memory() -> None:
+    """What a large step has left in the heap, in pieces that later ones cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cores() -> int:

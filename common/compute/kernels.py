@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from common.compute.hardware import on_all_cores
+from common.compute.tables import new_table
 
 HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
@@ -60,7 +61,7 @@ def is_large(vectors: Tensor) -> bool:
 def _mix_large(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     from common.compute import compiled  # Numba is slow to import
 
-    mixed = vectors.new_empty(len(index), vectors.shape[1])
+    mixed = new_table(len(index), like=vectors)
     arrays = [it.detach().contiguous().numpy() for it in (mixed, vectors, index, weights)]
     on_all_cores(lambda span: compiled.weighted_sums(*arrays, *span), _spans(vectors))
     return mixed
@@ -165,8 +166,8 @@ def _distances_of_large(vectors: Tensor) -> Tensor:
 
 def _distances_by_difference(vectors: Tensor) -> Tensor:
     count = len(vectors)
-    parts = [functional.pdist(vectors[:, columns]) for _, columns in tiles(1, count, vectors)]
-    pairs = torch.stack(parts).double().square_().sum(0)
+    parts = (functional.pdist(vectors[:, columns]) for _, columns in tiles(1, count, vectors))
+    pairs = functools.reduce(Tensor.add_, (part.double().square_() for part in parts))
     pairs = functional.pad(pairs.nan_to_num_(math.inf, math.inf), (1, 0))
     return pairs[_pair_positions(count, vectors.device)]
 

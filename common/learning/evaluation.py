@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from common.compute.hardware import on_all_cores
+from common.compute.kernels import tiles
 from common.data import Split
 from common.learning.flat import FlatModel
 
@@ -62,8 +63,11 @@ def distances_to(rows: Tensor, point: Tensor) -> list[float]:
 
 def consensus_distances(rows: Tensor) -> list[float]:
     """Each row's squared distance to the mean row: exactly zero where all agree."""
-    offsets = rows - rows[0]
-    return [distance**2 for distance in distances_to(offsets, offsets.mean(0))]
+    squares = rows.new_zeros(len(rows), dtype=torch.float64)
+    for _, columns in tiles(1, len(rows), rows):
+        offsets = rows[:, columns] - rows[0, columns]
+        squares += torch.linalg.vector_norm(offsets.sub_(offsets.mean(0)), dim=1).double().square_()
+    return squares.tolist()
 
 
 def _first_copies(rows: Tensor) -> list[int]:

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+SHORTEST_ROW = 48
+"""Of a filter, in floats. On shorter ones, as in a first layer, dense arithmetic is faster."""
+
 
 @dataclass(frozen=True)
 class Convolved:
@@ -44,6 +47,8 @@ class Convolved:
         """From the arguments of conv2d. None unless it is a plain one that is being trained."""
         is_plain = images.dim() == 4 and groups == 1 and _pair(dilation) == [1, 1]
         if not (is_plain and output.requires_grad and output.dtype == torch.float32):
+            return None
+        if filters.shape[1] * filters.shape[3] < SHORTEST_ROW:
             return None
         if padding == "same":
             margins = [it for size in filters.shape[:1:-1] for it in ((size - 1) // 2, size // 2)]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.compute.tables import new_table
 from common.network.wiring import Wiring
 from common.streams import upload
 
@@ -29,7 +30,7 @@ class Messages:
     def blank(cls, wiring: Wiring, like: Tensor) -> Self:
         """With a row for each honest node's update, by rank, and spare ones for the adversary."""
         honest = len(wiring.roster.honest)
-        table = like.new_empty(honest + len(wiring.exposed), like.shape[1])
+        table = new_table(honest + len(wiring.exposed), like)
         return cls(wiring, table, wiring.roster.rows[wiring.senders], honest)
 
     @classmethod

@@ -166,13 +166,13 @@ class Wiring:
         return list(inputs.values())
 
     @property
-    def edges(self) -> list[list[int]] | None:
+    def edges(self) -> np.ndarray | None:
         """Each link once, whichever way it goes. None around a server."""
         if self.has_server:
             return None
         pairs = np.sort([self.receivers, self.senders], axis=0).T
         keys = np.unique((pairs[:, 0] << 32 | pairs[:, 1])[self.receivers != self.senders])
-        return np.column_stack(divmod(keys, 2**32)).tolist()
+        return np.column_stack(divmod(keys, 2**32))
 
 
 @dataclass(frozen=True, eq=False)

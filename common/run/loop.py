@@ -154,6 +154,7 @@ class _Loop:
 
     def to_the_end(self) -> Result:
         plan = self._plan
+        hardware.return_free_memory()  # the trial's
         with _noting_signals(self._signals):
             self._simulation.run(self._play_rounds)
         state = self._state

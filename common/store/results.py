@@ -131,7 +131,10 @@ def write_result(
     models: Iterable[tuple[str, bytes]] = (),
 ) -> Result:
     """summary.json comes last: a folder without one holds no result."""
-    run = run | {"versions": _versions()}
+    # The edges can be millions, too many for `plain` and for a line each.
+    edges = None if run["edges"] is None else run["edges"].tolist()
+    run = plain(run | {"edges": None, "versions": _versions()})
+    run_text = json_text(run).replace('\n "edges": null', f'\n "edges": {json.dumps(edges)}')
     summary = {"format": FORMAT, "setting": run["settings"]["setting"], **summary, "checksums": {}}
     if rows:
         table = csv_text(table_of(rows))
@@ -141,13 +144,13 @@ def write_result(
         "config.yaml": yaml.safe_dump(
             escaped(config), allow_unicode=True, sort_keys=False
         ).encode(),
-        "run.json": json_text(run).encode(),
+        "run.json": run_text.encode(),
     }
     for name, content in itertools.chain(texts.items(), models):
         write_atomically(folder / name, content)
         summary["checksums"][name] = digest_of([content])
     write_json(folder / "summary.json", summary)
-    return Result(folder, plain(summary), plain(run))
+    return Result(folder, plain(summary), run | {"edges": edges})
 
 
 @cache

@@ -13,6 +13,11 @@ from common.learning.layers import Layers
 from common.learning.perceptron import PerceptronPass
 
 
+@pytest.fixture(autouse=True)
+def however_short_the_filters(monkeypatch):
+    monkeypatch.setattr("common.learning.pooled_convolution.SHORTEST_ROW", 0)
+
+
 def gradients(forward, tensors, tuned):
     tensors = [it.clone().requires_grad_() for it in tensors]
     with Layers(kernels=CpuKernels() if tuned else None):
