@@ -1,16 +1,18 @@
 """Times rounds against a plain PyTorch loop, and whole commands against an earlier commit.
 
-Use a quiet Linux machine. Without arguments it measures every part, which takes half an hour.
+Use a quiet Linux machine. Without arguments it measures every part, which takes 20 minutes.
 """
 
 import argparse
 import itertools
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -97,7 +99,7 @@ def ms_per_round(command: str, rounds: int = 300) -> float:
 def against_the_baseline(cases: list[Case], flags: argparse.Namespace) -> None:
     heading("A round, in ms", "ours", "baseline")
     for case in cases:
-        compare(str(case), case.ours, partial(case.baseline, flags.data), case.goal)
+        compare(str(case), case.ours, partial(case.baseline, flags.data), case.goal, flags.repeats)
 
 
 def commands(flags: argparse.Namespace) -> None:
@@ -108,27 +110,39 @@ def commands(flags: argparse.Namespace) -> None:
     with code_at(flags.against) as earlier:
         for name, (command, goal) in COMMANDS.items():
             seconds = partial(figure, "seconds", command)
-            compare(name, seconds, partial(seconds, earlier), goal)
+            compare(name, seconds, partial(seconds, earlier), goal, flags.repeats)
         peak = partial(figure, "peak_mb", "dl.main attack=noisy")
-        compare("peak MB of a default run", peak, partial(peak, earlier), 1)
+        compare("peak MB of a default run", peak, partial(peak, earlier), 1, flags.repeats)
 
 
-def flower(_: argparse.Namespace) -> None:
+def flower(flags: argparse.Namespace) -> None:
     heading("A linear round, in ms", "FL", "DL")
     fl, dl = (partial(ms_per_round, f"{it}.main model=linear attack=noisy") for it in ("fl", "dl"))
-    compare("through Flower", fl, dl, 1.3)
+    compare("through Flower", fl, dl, 1.3, flags.repeats)
 
 
-def changing_networks(_: argparse.Namespace) -> None:
-    changes = ("network.participation=0.5", "network.loss=0.2", "topology=random_peers")
+def changing_networks(flags: argparse.Namespace) -> None:
+    """Through the Python interface, as its many short runs would be mostly start-up."""
+    import dl
+
+    def ms_in(settings: dict[str, Any]) -> float:
+        with tempfile.TemporaryDirectory() as out:
+            return dl.run(settings, out=out, device="cpu").summary["ms_per_round"]
+
+    changes = {"network.participation": 0.5, "network.loss": 0.2, "topology": "random_peers"}
     heading("A round of DL with degree 4 under noisy, in ms", "changing", "static")
     for model, nodes, rule in itertools.product(("linear", "mlp"), (9, 100), ("mean", "median")):
-        run = f"dl.main attack=noisy model={model} nodes={nodes} aggregator={rule}"
-        static = partial(ms_per_round, f"{run} topology=regular", 3000 // nodes)
-        for change in changes:
-            graph = "" if change.startswith("topology") else "topology=regular"
-            changing = partial(ms_per_round, f"{run} {graph} {change}", 3000 // nodes)
-            compare(f"{nodes} x {model}, {rule}, {change}", changing, static, 1.5)
+        static = {"model": model, "nodes": nodes, "aggregator": rule, "topology": "regular"}
+        static |= {"attack": "noisy", "rounds": 8 + 500 // nodes, "eval.every": 1000}
+        for key, value in changes.items():
+            runs = (partial(ms_in, it) for it in (static | {key: value}, static))
+            compare(
+                f"{nodes} x {model}, {rule}, {key}={value}",
+                next(runs),
+                next(runs),
+                1.5,
+                flags.repeats,
+            )
 
 
 def scale(_: argparse.Namespace) -> None:
@@ -160,6 +174,7 @@ def main() -> None:
         help="where the baseline finds MNIST, or downloads it to",
     )
     parser.add_argument("--against", default="a9685ef", help="the earlier commit")
+    parser.add_argument("--repeats", type=int, default=3, help="alternating pairs a row")
     flags = parser.parse_args()
     for part in flags.parts or PARTS:
         PARTS[part](flags)

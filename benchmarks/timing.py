@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 CHECKOUT = Path(__file__).parents[1]
-PAIRS = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,14 @@ def measure(command: str, code: Path = CHECKOUT) -> Measured:
 
 
 def compare(
-    name: str, ours: Callable[[], float], theirs: Callable[[], float], goal: float | None = None
+    name: str,
+    ours: Callable[[], float],
+    theirs: Callable[[], float],
+    goal: float | None,
+    repeats: int,
 ) -> None:
     """Prints the medians of alternating pairs, and of their ratios."""
-    pairs = [(ours(), theirs()) for _ in range(PAIRS)]
+    pairs = [(ours(), theirs()) for _ in range(repeats)]
     here, there = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(a / b for a, b in pairs)
     print(f"{name:<72}{here:>9.2f}{there:>9.2f}{ratio:>8.3f}{goal or '':>7}", flush=True)

@@ -8,7 +8,7 @@ from common.data import Dataset
 from common.errors import InputError
 from common.learning.layers import Survey
 from common.learning.module_state import Snapshot, changed, state_of
-from common.learning.objectives import Loss, Objective
+from common.learning.objectives import Objective, OutputLoss
 from common.learning.passes import (
     Batch,
     FastPass,
@@ -73,7 +73,7 @@ class FlatModel:
     ) -> None:
         self.device, self.objective = data.train.inputs.device, objective
         try:
-            trial = Trial(module, data.train, batch_size, self.loss_of_outputs(), seen.drops)
+            trial = Trial(module, data.train, batch_size, OutputLoss(objective), seen.drops)
         except InputError:
             raise
         except Exception as error:
@@ -99,13 +99,6 @@ class FlatModel:
     def batches(self) -> bool:
         """Whether several nodes can share one pass."""
         return bool(self.fast and self.fast.batches)
-
-    def loss_of_outputs(self, loss: Loss | None = None) -> Loss:
-        """From a loss of predictions: the objective's, unless given."""
-        objective = self.objective
-        return lambda outputs, labels: (loss or objective.loss)(
-            objective.predictions(outputs), labels
-        )
 
     def gradients(self, rows: Tensor, batch: Batch) -> Gradients:
         return (self.fast or self._plain).gradients(rows, batch)
@@ -175,7 +168,7 @@ class FlatModel:
             examples.labels,
             0,
             lambda: [stream(0, "trial masks")],
-            self.loss_of_outputs(),
+            OutputLoss(self.objective),
         )
         try:
             self.fast.gradients(self.initial.repeat(*lead, 1), batch)

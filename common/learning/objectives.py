@@ -28,6 +28,9 @@ class Objective(Protocol):
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor: ...
 
+    def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Of the loss, at a module's [nodes, k, examples] outputs."""
+
     def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
         """A sum that rises with the metric, and has a gradient."""
 
@@ -36,6 +39,26 @@ class Objective(Protocol):
 
     def baseline(self, labels: Tensor) -> float:
         """The score of the best constant prediction."""
+
+
+@dataclass(frozen=True)
+class OutputLoss:
+    """A loss of a module's outputs, from one of predictions: the objective's, unless given."""
+
+    objective: Objective
+    given: Loss | None = None
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (self.given or self.objective.loss)(self.objective.predictions(outputs), labels)
+
+    def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """At [nodes, k, examples] outputs."""
+        if self.given is None:
+            return self.objective.gradient(outputs, labels)
+        outputs = outputs.detach().requires_grad_()
+        with torch.enable_grad():
+            loss = self(outputs.mT.flatten(0, 1), labels.flatten())
+        return torch.autograd.grad(loss, outputs)[0]
 
 
 def objective_for(data: Dataset, config: Config, device: torch.device) -> Objective:
@@ -61,6 +84,14 @@ class Classification:
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
         weights = self.balancing if self.balances_loss else None
         return functional.cross_entropy(predictions, labels, weights, reduction="sum")
+
+    def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        labels = labels.unsqueeze(1)
+        if outputs.shape[1] == 1:
+            errors = outputs.sigmoid() - labels
+        else:
+            errors = outputs.softmax(1).scatter_add_(1, labels, outputs.new_full(labels.shape, -1))
+        return errors * self.balancing[labels] if self.balances_loss else errors
 
     def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
         """The expected right answers. Unlike the loss, it ignores errors made worse."""
@@ -107,6 +138,9 @@ class Regression:
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
         return (predictions[:, 0] - labels).square().sum()
+
+    def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return 2 * (outputs - labels.unsqueeze(1))
 
     def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
         return -self.loss(predictions, labels)

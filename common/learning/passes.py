@@ -17,7 +17,7 @@ from common.learning.cpu_kernels import CpuKernels, batched_kernels
 from common.learning.layers import Draw, Layers
 from common.learning.layout import Layout
 from common.learning.module_state import Snapshot, locate, state_of
-from common.learning.objectives import Loss
+from common.learning.objectives import OutputLoss
 from common.streams import seeded_globals, upload
 
 
@@ -29,8 +29,7 @@ class Batch(NamedTuple):
     step: int
     dropout: Callable[[], list[np.random.Generator]]
     """Opens each node's stream of masks, so that the way of training changes no number."""
-    loss: Loss
-    """Of the module's outputs."""
+    loss: OutputLoss
 
     def mean_loss(self, outputs: Tensor) -> Tensor:
         """Summed over the nodes."""

@@ -40,9 +40,7 @@ class PerceptronPass(FastPass):
             outputs = torch.baddbmm(bias.unsqueeze(2), weight, activations[-1])
             activations.append(outputs if weight is weights[-1] else outputs.relu_())
 
-        outputs = activations.pop().mT.contiguous().requires_grad_()
-        with torch.enable_grad():
-            gradient = torch.autograd.grad(batch.mean_loss(outputs), outputs)[0].mT
+        gradient = batch.loss.gradient(activations.pop(), batch.labels) / batch.labels.shape[1]
         parts: list[Tensor] = []
         for weight, inputs in zip(weights[::-1], activations[::-1], strict=True):
             parts[:0] = gradient.bmm(inputs.mT), gradient.sum(2)

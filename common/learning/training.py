@@ -14,7 +14,7 @@ from common.compute.hardware import on_all_cores
 from common.config import Config
 from common.learning.flat import FlatModel
 from common.learning.minibatches import Minibatches
-from common.learning.objectives import Loss
+from common.learning.objectives import Loss, OutputLoss
 from common.learning.optimizers import OptimizerState, learning_rate, optimizer_of
 from common.learning.passes import Batch, Gradients
 from common.streams import seeded_globals, upload
@@ -78,10 +78,10 @@ class Trainer:
         jobs = [
             (each, self._examples(each, round, steps or self._steps, poison)) for each in passes
         ]
-        loss = self.model.loss_of_outputs(loss)
+        output_loss = OutputLoss(self.model.objective, loss)
 
         def work(job: tuple[_Pass, list]) -> None:
-            self._train_pass(*job, starts, state, updates, round, loss, project)
+            self._train_pass(*job, starts, state, updates, round, output_loss, project)
 
         if self.model.fast is None:
             for job in jobs:
@@ -126,7 +126,7 @@ class Trainer:
         state: OptimizerState,
         updates: Tensor,
         round: int,
-        loss: Loss,
+        loss: OutputLoss,
         project: Projection | None,
     ) -> None:
         # `.data` gives each view its own version counter: autograd would otherwise take another

@@ -12,7 +12,7 @@ from common.data import Split
 from common.errors import InputError, listing
 from common.learning.layout import Counter, Layout
 from common.learning.module_state import Snapshot, copied, leaves, locate, state_of
-from common.learning.objectives import Loss
+from common.learning.objectives import OutputLoss
 from common.learning.passes import Batch, FastPass, Gradients, PlainPass, backpropagate, evaluate
 from common.streams import global_generators, seeded_globals, stream
 
@@ -37,7 +37,7 @@ class Trial:
     """Leaves the module as it found it."""
 
     def __init__(
-        self, module: nn.Module, data: Split, batch_size: int, loss: Loss, drops: bool
+        self, module: nn.Module, data: Split, batch_size: int, loss: OutputLoss, drops: bool
     ) -> None:
         self._module, self._data, self._batch_size, self._loss = module, data, batch_size, loss
         self.initial = Snapshot(module)

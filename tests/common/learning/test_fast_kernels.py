@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from common.learning.cpu_kernels import CpuKernels
 from common.learning.layers import Layers
+from common.learning.objectives import Classification, OutputLoss, Regression
 from common.learning.perceptron import PerceptronPass
 
 
@@ -96,6 +97,21 @@ def test_a_convolution_may_feed_more_than_its_pooling():
 def test_the_paper_s_network_passes_its_trial_with_these_kernels(tiny):
     fast = tiny.started("dl", model="cnn").task.model.fast
     assert fast.tuned and not fast.batches
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 5, "regression"])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_an_objective_s_gradient_is_that_of_its_loss(outputs, balanced):
+    torch.manual_seed(0)
+    if outputs == "regression":
+        objective, outputs, labels = Regression(1.0), 1, torch.randn(3, 7)
+    else:
+        classes = max(2, outputs)
+        objective = Classification(classes, "accuracy", torch.rand(classes), balanced)
+        labels = torch.randint(classes, (3, 7))
+    at = torch.randn(3, outputs, 7)
+    by_autograd = OutputLoss(objective, objective.loss).gradient(at, labels)
+    torch.testing.assert_close(OutputLoss(objective).gradient(at, labels), by_autograd)
 
 
 def perceptron(*widths, bias=True):
