@@ -140,7 +140,7 @@ def changing_networks(flags: argparse.Namespace) -> None:
                 f"{nodes} x {model}, {rule}, {key}={value}",
                 next(runs),
                 next(runs),
-                1.5,
+                None,
                 flags.repeats,
             )
 
