@@ -12,10 +12,10 @@ from scipy.sparse.csgraph import connected_components
 
 from common.errors import InputError, NotApplicable, listing
 from common.network.wiring import Links
+from common.run.gossip import Gossip
 from common.run.plan import Plan
 from common.run.setup import chosen_from
 from common.streams import seed_for, seeded_globals
-from dl.gossip import Gossip
 from dl.topologies import TOPOLOGIES, Peers, alone, dumbbell, require_few_edges
 
 Ends = tuple[np.ndarray, np.ndarray]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -34,6 +34,9 @@ class Stage:
     """False if it carries nothing from one call to the next."""
     pairwise = False
     """It needs all distances between a receiver's inputs, so it takes few receivers at a time."""
+
+    ranges: ClassVar[Any] = {}
+    """The values worth trying for each option, or a function of a step's length that gives them."""
 
     def __init_subclass__(cls) -> None:
         reset_declarations(cls, Stage, "personal", "sees", "stateful")
@@ -143,6 +146,11 @@ class Mean(Aggregator):
 
     def aggregate(self, inbox: Inbox) -> Output:
         return inbox.combine(inbox.weights), inbox.weights
+
+
+def radii_around(step: float) -> dict[str, list[float]]:
+    """The `ranges` of a clipping radius."""
+    return {"tau": [float(f"{step * 2**power:.2g}") for power in range(-4, 3)]}
 
 
 def normalised(weights: Tensor) -> Tensor:

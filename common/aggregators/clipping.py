@@ -1,13 +1,20 @@
 """Rules that bound how far each input can move the receiver from a point that it trusts."""
 
 import math
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, Output, clip_factors, normalised, smallest
+from common.aggregators.base import (
+    Aggregator,
+    Output,
+    clip_factors,
+    normalised,
+    radii_around,
+    smallest,
+)
 from common.aggregators.inbox import Inbox
 from common.config import Count, Fraction, NonNegative, Positive
 
@@ -19,6 +26,7 @@ class SCClip(Aggregator):
     """own + sum w clip(x - own, tau) (He, Karimireddy and Jaggi, 2022)."""
 
     tau: Positive | Literal["ideal", "adaptive"] = 1.0
+    ranges = radii_around
     sees = "distances"
     stateful = False
 
@@ -102,6 +110,7 @@ class CenteredClipping(Aggregator):
 
     tau: Positive = 1.0
     iterations: Count = 1
+    ranges = radii_around
     by_weight = True
     sees = "distances"
 
@@ -128,6 +137,7 @@ class Balance(Aggregator):
     gamma: Positive = 0.3
     kappa: NonNegative = 1.0
     alpha: Fraction = 0.5
+    ranges: ClassVar[Any] = {"gamma": [0.1, 0.3, 1.0], "alpha": [0.1, 0.5]}
     sees = "distances"
     stateful = False
 

@@ -6,7 +6,7 @@ scikit-learn does the clustering, on the host. It is slow to import, so that wai
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -54,6 +54,7 @@ class FLAME(Aggregator):
     """Its standard deviation, over the median length."""
     cluster: Literal["steps", "models"] = "steps"
     """What the cosines are taken between."""
+    ranges: ClassVar[Any] = {"noise": [0.0, 0.001, 0.01], "cluster": ["steps", "models"]}
     sees = "distances"
     stateful = False
     pairwise = True

@@ -1,6 +1,7 @@
 """Divide and conquer: a spectral filter on samples of the coordinates."""
 
 import math
+from typing import Any, ClassVar
 
 import torch
 from pydantic.dataclasses import dataclass
@@ -22,6 +23,7 @@ class DnC(Aggregator):
 
     coordinates: Count = 10_000
     iterations: Count = 1
+    ranges: ClassVar[Any] = {"iterations": [1, 2]}
     personal = False
     stateful = False
     pairwise = True

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from typing import Any, ClassVar
 
 import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Stage, clip_factors, normalised
+from common.aggregators.base import Stage, clip_factors, normalised, radii_around
 from common.aggregators.geometry import Pool
 from common.aggregators.inbox import Inbox
 from common.compute import kernels
@@ -91,6 +92,7 @@ class Bucketing(PreAggregator):
     """Means of random groups of `size` inputs, drawn anew each round (Karimireddy et al., 2022)."""
 
     size: Count = 2
+    ranges: ClassVar[Any] = {"size": [2, 3]}
     personal = False
     sees = "distances"
     stateful = False
@@ -122,6 +124,7 @@ class Clip(PreAggregator):
     """Shortens every step to at most tau (Sun et al., 2019)."""
 
     tau: Positive = 1.0
+    ranges = radii_around
     sees = "distances"
     stateful = False
 

@@ -1,6 +1,6 @@
 """The robust learning rate."""
 
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -20,6 +20,7 @@ class RLR(Aggregator):
 
     theta: Annotated[float, Field(ge=0, le=1)] = 0.4
     """A share of the inputs, as their number differs between receivers and rounds."""
+    ranges: ClassVar[Any] = {"theta": [0.0, 0.2, 0.4, 0.6]}
     sees = "coordinates"
     stateful = False
 

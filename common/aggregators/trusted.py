@@ -1,7 +1,7 @@
 """Rules that judge the inputs on the receiver's own training data; for a server, its root set."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -26,6 +26,11 @@ class Zeno(Aggregator):
     reads_data = True
     stateful = False
 
+    @staticmethod
+    def ranges(step: float) -> dict[str, list[float | None]]:
+        """Beside the usual one, those at which a step costs from 0.01 to 1 in loss."""
+        return {"rho": [None, *(float(f"{cost / step**2:.2g}") for cost in (0.01, 0.1, 1))]}
+
     def weigh(self, inbox: Inbox) -> Tensor:
         rho = self.rho
         if rho is None:  # the authors' lr / 200 on gradients, which are steps over lr
@@ -41,6 +46,7 @@ class UBAR(Aggregator):
     rho: Annotated[float, Field(gt=0, le=1)] | None = 0.4
     """The share of the neighbours that count as nearest. None takes all but f."""
     alpha: Fraction = 0.5
+    ranges: ClassVar[Any] = {"rho": [0.2, 0.4, 0.8], "alpha": [0.1, 0.5]}
     needs = (1, 2)
     reads_data = True
     stateful = False

@@ -1,18 +1,21 @@
 """An attack that asks the rule about many candidate messages, and sends the one that works best."""
 
+import dataclasses
 import functools
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
-from torch.nn.functional import normalize
 
+from common.attacks.aim import Aim
 from common.attacks.base import Attack, Predict, Scene, View
+from common.attacks.poisoning import LabelFlip
 from common.attacks.probe import Probe
-from common.attacks.steering import FiedlerMode, target_model
-from common.config import Name
+from common.attacks.statistical import IPM
+from common.attacks.steering import FiedlerMode, Isolation, Noisy, StateOverride, target_model
+from common.config import Count, Name, NonNegative, Positive
 from common.data import Split
 from common.learning.evaluation import distances_to
 
@@ -21,7 +24,6 @@ _AIMED_LENGTHS = (0.25, 0.5, 1, 2, 4, 16, 256)
 _OTHER_LENGTHS = (0.5, 1.5, 16)
 _STRETCHES = (1, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75)
 _TURN = 0.5
-_SHRINKING = 0.4  # the share of the aim that erases what is learnt, which lowers every margin
 _SAMPLED_COLUMNS = 256
 
 
@@ -32,6 +34,14 @@ class Adaptive(Attack):
     goal: Literal["degrade", "override", "isolate"] = "degrade"
     target: Name = "zeros"
     """For override: zeros, random, or a safetensors file."""
+    horizon: Count | None = None
+    """For degrade: the rounds that it plans at a time. All, unless set. With 1 it does not plan."""
+    aim: Literal["lasting", "immediate"] = "lasting"
+    """For degrade: at the score when training ends, or at the score now."""
+    sharpness: Positive = 1.0
+    """The factor on the logits in the smooth score that it aims at."""
+    shrinking: NonNegative = 0.0
+    """How much of the aim goes to erasing what is learnt."""
     pairwise = True
 
     @property
@@ -39,12 +49,31 @@ class Adaptive(Attack):
         return True
 
     def prepare(self, scene: Scene) -> None:
-        self._target, self._objective = (
-            target_model(self.target, scene)[None],
-            scene.model.objective,
-        )
+        self._target = target_model(self.target, scene)[None]
+        self._aims = Aim(scene, self.sharpness, self.shrinking)
         self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
         self.personal = self.goal == "isolate"
+        if self.goal == "degrade" and self.horizon != 1 and type(self) is Adaptive:
+            self._prepare_policies(scene)
+
+    def _prepare_policies(self, scene: Scene) -> None:
+        def search(**changes: Any) -> Attack:
+            return dataclasses.replace(self, horizon=1, **changes)
+
+        policies = {
+            "search": search(),
+            "shrinking search": search(aim="immediate", shrinking=0.4),
+            "ipm": IPM(),
+            "noisy": Noisy(),
+            "label_flip": LabelFlip(),
+            "state_override": StateOverride(),
+            "isolation": Isolation(),
+        }
+        if scene.wiring.has_server:
+            policies = {name: it for name, it in policies.items() if it.has_fl_form}
+        for policy in policies.values():
+            policy.prepare(scene)
+        vars(self).update(policies=policies, finishers=["search"])
 
     def forge(self, view: View) -> Tensor:
         honest = view.honest
@@ -81,10 +110,7 @@ class Adaptive(Attack):
         """The target, or else the step that most lowers the score on the pooled data."""
         if self.goal != "degrade":
             return self._target
-        # One aim for all, so that it also harms the nodes that are reached only indirectly.
-        model = view.updates.mean(0, keepdim=True)
-        step = view.trained(model, loss=self._objective.smooth_score) - model
-        return normalize(step).sub_(normalize(model), alpha=_SHRINKING)
+        return self._aims.lasting(view) if self.aim == "lasting" else self._aims.immediate(view)
 
 
 class _Search:

@@ -52,7 +52,10 @@ class Adversary:
 
     @staticmethod
     def init() -> AdversaryMemory:
-        return {"attack": {}, "defence": {}, "estimates": {}, "beliefs": {}}
+        return {
+            part: {}
+            for part in ("attack", "defence", "estimates", "beliefs", "policies", "forecast")
+        }
 
     def forge(
         self,
@@ -84,6 +87,10 @@ class Adversary:
             messages.add(self._in_format(_addressed(forged, faced, planned), planned, believed))
             self.beliefs.replay(memory["beliefs"], believed, messages)
         return self._in_format(_addressed(forged, faced, now.wiring), now.wiring, exchange)
+
+    def policy_in(self, memory: AdversaryMemory) -> str:
+        """The one that it last chose."""
+        return next(reversed(memory["policies"].values()), next(iter(self.attack.policies)))
 
     def as_known(self, exchange: Exchange, of_models: AdversaryMemory) -> Exchange:
         """A local adversary takes trackers for steps from the models that it believes in."""
@@ -145,16 +152,19 @@ class Adversary:
         self, memory: AdversaryMemory, honest: Messages, exchange: Exchange, out: Tensor | None
     ) -> list[Forged]:
         pool, forged = Pool(honest.vectors), []
-        for group, acting in self._calls(honest.wiring):
+        attack = self.attack
+        if memory["policies"]:
+            attack = attack.policies[self.policy_in(memory)]
+        for group, acting in self._calls(attack, honest.wiring):
             part = acting.honest_part
             if self.defence:
                 inbox = self.defence.inbox(memory["defence"], part, honest, pool, exchange)
             else:
                 known = {"seed": self.schedule.seed, "round": exchange.round}
                 inbox = Inbox.of(part, honest, pool, exchange.starts, **known)
-            forge = type(self.attack).forge if is_built_in(self.attack) else forge_with_subclass
+            forge = type(attack).forge if is_built_in(attack) else forge_with_subclass
             links = group.byzantine_links
-            vectors = forge(self.attack, self._view(memory, acting, inbox, exchange, out))
+            vectors = forge(attack, self._view(memory, acting, inbox, exchange, out))
             if vectors.dim() == 3:  # one for each attacker
                 links = links.T if len(vectors) == 1 else links.reshape(-1, 1)
                 vectors = vectors.flatten(0, 1)
@@ -194,13 +204,13 @@ class Adversary:
             encoded.append(Forged(links, starts + steps))
         return encoded
 
-    def _calls(self, wiring: Wiring) -> list[tuple[Group, Group]]:
+    def _calls(self, attack: Attack, wiring: Wiring) -> list[tuple[Group, Group]]:
         """For each call of the attack, the receivers that it is for, and those that it is shown."""
-        personal = self.attack.personal or (self.defence and self.defence.personal)
-        is_large, calls = self.attack.pairwise or self.attack.queries_rule, []
-        for group in (
-            wiring.padded_groups if self.attack.by_weight and not is_large else wiring.groups
-        ):
+        personal = attack.personal or (
+            attack.queries_rule and self.defence and self.defence.personal
+        )
+        is_large, calls = attack.pairwise or attack.queries_rule, []
+        for group in wiring.padded_groups if attack.by_weight and not is_large else wiring.groups:
             if not group.byzantine_count:
                 continue
             if group.hear_the_same and not personal:

@@ -1,7 +1,7 @@
 """What every attack is: a function from what the adversary may know to messages."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
@@ -126,11 +126,17 @@ class View:
         loss: Loss | None = None,
         steps: int | None = None,
         project: Projection | None = None,
+        batches: int = 1,
     ) -> Tensor:
-        """[k, d] models after a round on the pooled data. Each call has its own momentum."""
+        """[k, d] models after a round on the pooled data, with that many `batches` in each step.
+
+        Each call has its own momentum.
+        """
         if self.train is None:
             raise ValueError("This attack trains on data, so it works only within a run.")
-        return self.train(models, poison=poison, loss=loss, steps=steps, project=project)
+        return self.train(
+            models, poison=poison, loss=loss, steps=steps, project=project, batches=batches
+        )
 
 
 @dataclass(kw_only=True, config={"extra": "forbid"})
@@ -144,6 +150,10 @@ class Attack:
     """In DL, an honest input without weight makes no difference to it."""
     note = ""
     """Shown in the run's header."""
+    policies: ClassVar[Mapping[str, "Attack"]] = {}
+    """By name, the attacks among which it chooses by playing them forward. The first is usual."""
+    finishers: ClassVar[Sequence[str]] = ()
+    """The policies that it may also switch to for the last rounds."""
 
     def __init_subclass__(cls) -> None:
         reset_declarations(cls, Attack, "personal", "by_weight")

@@ -46,17 +46,18 @@ class Imitator:
         exchange: Exchange,
         models: Tensor,
         streams: Sequence[int] | None = None,
+        batches: int = 1,
         **how: Any,
     ) -> Tensor:
         """Each key has its own momentum. Models with the same stream get the same batches."""
         streams = tuple(streams or [0] * len(models))
-        if streams not in self._trainers:
+        if (streams, batches) not in self._trainers:
             if len(self._trainers) > 64:  # the receivers can change in every round
                 self._trainers.clear()
-            self._trainers[streams] = self.task.trainer(
-                "poison", [self.task.pooled] * len(streams), streams
+            self._trainers[streams, batches] = self.task.trainer(
+                "poison", [self.task.pooled] * len(streams), streams, batches
             )
-        trainer = self._trainers[streams]
+        trainer = self._trainers[streams, batches]
         state = {name: memory.recall(name, keys, zeros) for name, zeros in trainer.init().items()}
         updates = exchange.imitate(
             lambda it: trainer.train(it, state, exchange.round, **how), models

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,11 @@ from common.compute.hardware import on_all_cores
 from common.compute.kernels import tiles
 from common.data import Split
 from common.learning.flat import FlatModel
+from common.learning.objectives import Objective
+from common.streams import stream, upload
 
+FOLDS = 20
+_NODES_FOR_FOLDS = 8
 _MULTIPLY_ADDS_PER_PASS = 2**29  # keeps a pass's activations in the CPU's cache
 
 
@@ -36,14 +41,25 @@ def _predictions(
 
 
 def score(
-    model: FlatModel, rows: Tensor, data: Split, sites: list[int] | None, step: int
+    model: FlatModel,
+    rows: Tensor,
+    data: Split,
+    sites: list[int] | None,
+    step: int,
+    fold_offsets: list[float] | None = None,
 ) -> list[dict]:
-    """Each row's scores. With `sites`, also its score on the examples of its own site."""
+    """Each row's scores. With `sites`, also its score on the examples of its own site.
+
+    `fold_offsets`, if given, is filled with what an interval needs to know of the sample.
+    """
     distinct, positions = _predictions(model, rows, data.inputs, step)
     finite = rows.sum(1).isfinite().tolist()
     distinct = {row: it if finite[row] else it * math.nan for row, it in distinct.items()}
     shared = {row: model.objective.scores(it, data.labels) for row, it in distinct.items()}
     scores = [dict(shared[row]) for row in positions]
+    if fold_offsets is not None and len(data) > 1:
+        predictions = [distinct[row] for row in positions]
+        fold_offsets[:] = _fold_offsets(model.objective, predictions, data.labels)
     for own_scores, row, site in zip(scores, positions, sites or (), strict=False):
         at_site = data.sites == site
         local = (
@@ -55,6 +71,20 @@ def score(
             if key in own_scores:
                 own_scores[f"site_{key}"] = local.get(key, math.nan)
     return scores
+
+
+def _fold_offsets(objective: Objective, predictions: list[Tensor], labels: Tensor) -> list[float]:
+    """How far the nodes' mean score on each random part of the data is from that on all.
+
+    These are jackknife pseudo-values, which any metric has. A few nodes stand for many.
+    """
+    folds = upload(stream(0, "folds").permutation(len(labels)) % FOLDS, labels.device)
+    kept = folds != torch.arange(FOLDS, device=labels.device)[:, None]
+    some = predictions[:: math.ceil(len(predictions) / _NODES_FOR_FOLDS)]
+    distinct = {id(it): it for it in some}
+    scores = {key: objective.scores_on(it, labels, kept) for key, it in distinct.items()}
+    without = np.ma.masked_invalid(np.mean([scores[id(it)] for it in some], axis=0))
+    return np.ma.filled((FOLDS - 1) * (without.mean() - without), 0).round(6).tolist()
 
 
 def distances_to(rows: Tensor, point: Tensor) -> list[float]:

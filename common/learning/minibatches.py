@@ -24,10 +24,12 @@ class Minibatches:
         config: Config,
         purpose: str,
         nodes: Sequence[int] | None = None,
+        batches_a_step: int = 1,
     ) -> None:
         self.data, self.purpose, self.seed = data, purpose, config.seed
         self.nodes = range(len(shards)) if nodes is None else nodes
-        self._shards, self._train, self._size = shards, config.train, config.train.batch_size
+        self._shards, self._train = shards, config.train
+        self._size = config.train.batch_size * batches_a_step
         self._drawn: dict[int, Tensor] = {}
 
     def indices(self, step: int) -> Tensor:

@@ -31,11 +31,14 @@ class Objective(Protocol):
     def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Of the loss, at a module's [nodes, k, examples] outputs."""
 
-    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        """A sum that rises with the metric, and has a gradient."""
+    def smooth_score(self, predictions: Tensor, labels: Tensor, sharpness: float = 1) -> Tensor:
+        """A sum that rises with the metric, and has a gradient. A sharper one is nearer to it."""
 
     def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         """Columns of metrics.csv, with the metric as `score`. A diverged model's loss is NaN."""
+
+    def scores_on(self, predictions: Tensor, labels: Tensor, subsets: Tensor) -> list[float]:
+        """The score on each of the [k, examples] masks."""
 
     def baseline(self, labels: Tensor) -> float:
         """The score of the best constant prediction."""
@@ -93,9 +96,9 @@ class Classification:
             errors = outputs.softmax(1).scatter_add_(1, labels, outputs.new_full(labels.shape, -1))
         return errors * self.balancing[labels] if self.balances_loss else errors
 
-    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
+    def smooth_score(self, predictions: Tensor, labels: Tensor, sharpness: float = 1) -> Tensor:
         """The expected right answers. Unlike the loss, it ignores errors made worse."""
-        hits = predictions.softmax(1).gather(1, labels[:, None])[:, 0]
+        hits = (sharpness * predictions).softmax(1).gather(1, labels[:, None])[:, 0]
         return hits.sum() if self.metric == "accuracy" else hits @ self.balancing[labels]
 
     def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
@@ -118,6 +121,11 @@ class Classification:
         else:
             score = metrics.recall_or_f1(self.metric, _array(labels), _array(predictions))
         return scores | {"score": round(score, 12)}
+
+    def scores_on(self, predictions: Tensor, labels: Tensor, subsets: Tensor) -> list[float]:
+        if self.metric == "accuracy" and predictions.isfinite().all():  # the usual case, quickly
+            return ((subsets & (predictions.argmax(1) == labels)).sum(1) / subsets.sum(1)).tolist()
+        return [self.scores(predictions[it], labels[it])["score"] for it in subsets]
 
     def baseline(self, labels: Tensor) -> float:
         """The commonest class is best, but for the recall and F1 of the second of two."""
@@ -142,7 +150,7 @@ class Regression:
     def gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return 2 * (outputs - labels.unsqueeze(1))
 
-    def smooth_score(self, predictions: Tensor, labels: Tensor) -> Tensor:
+    def smooth_score(self, predictions: Tensor, labels: Tensor, sharpness: float = 1) -> Tensor:
         return -self.loss(predictions, labels)
 
     def scores(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
@@ -154,6 +162,9 @@ class Regression:
         r2 = round(metrics.r2(_array(labels), _array(predictions)), 12)
         rmse = self.label_std * math.sqrt(loss)
         return {"r2": r2, "loss": loss, "rmse": rmse, "score": max(r2, chance)}
+
+    def scores_on(self, predictions: Tensor, labels: Tensor, subsets: Tensor) -> list[float]:
+        return [self.scores(predictions[it], labels[it])["score"] for it in subsets]
 
     def baseline(self, labels: Tensor) -> float:
         return 0.0  # their mean, by the definition of R^2

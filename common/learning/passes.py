@@ -175,6 +175,11 @@ class FastPass:
         self._module, self._layout, self._mask_sizes = module, layout, mask_sizes
         self.copies: dict[int, _Copy] = {}
 
+    @property
+    def needs_the_trial_s_batch(self) -> bool:
+        """vmap is handed dropout masks of the sizes that the trial saw."""
+        return self.batches and bool(self._mask_sizes)
+
     def gradients(self, rows: Tensor, batch: Batch) -> Gradients:
         views, count = self._layout.unpack(rows), self._layout.trained_tensors
         weights = [view.requires_grad_() for view in views[:count]]

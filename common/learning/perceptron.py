@@ -30,8 +30,11 @@ class PerceptronPass(FastPass):
         super().__init__(module, layout, mask_sizes=[], batches=True, tuned=True)
 
     def gradients(self, rows: Tensor, batch: Batch) -> Gradients:
-        if rows.dim() == 1 or self.bf16:
+        if self.bf16:
             return super().gradients(rows, batch)
+        if rows.dim() == 1:
+            one = batch._replace(inputs=batch.inputs[None], labels=batch.labels[None])
+            return Gradients([it[0] for it in self.gradients(rows[None], one).parts], [], rows, [])
         tensors = self._layout.unpack(rows)
         weights, biases = tensors[::2], tensors[1::2]
         # Activations are [nodes, features, examples], for which the products are fastest.

@@ -71,9 +71,13 @@ class Task:
         return self.model.row_of(module.state_dict())
 
     def trainer(
-        self, purpose: str, shards: Sequence[np.ndarray], nodes: Sequence[int] | None = None
+        self,
+        purpose: str,
+        shards: Sequence[np.ndarray],
+        nodes: Sequence[int] | None = None,
+        batches_a_step: int = 1,
     ) -> Trainer:
-        batches = Minibatches(self.data.train, shards, self.config, purpose, nodes)
+        batches = Minibatches(self.data.train, shards, self.config, purpose, nodes, batches_a_step)
         return Trainer(self.model, batches, self.config, self.steps_per_round)
 
     def honest_trainer(self, ranks: Sequence[int] | None = None) -> Trainer:

@@ -8,6 +8,7 @@ from common.run.simulation import Simulation
 _SECONDS_OF_PYTHON = 5e-4  # in any round
 _TRAINED_A_SECOND, _MIXED_A_SECOND = 1e10, 5e10  # multiply-adds of a forward pass, and of a mean
 _SECONDS_FOR_A_THREAD = 5e-3  # of a round's work, below which one more gains little
+_PLANNING = 8  # times the cost of a plain run
 
 
 class Demand(NamedTuple):
@@ -29,4 +30,5 @@ class Demand(NamedTuple):
         threads = math.ceil(round / _SECONDS_FOR_A_THREAD)
         if model.fast and not model.batches:  # each node trains on a thread of its own
             threads = min(threads, max(nodes, 4))
+        round *= _PLANNING if simulation.plan_ahead else 1
         return cls(task.config.rounds * round, task.bytes_needed, threads)

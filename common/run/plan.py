@@ -21,6 +21,7 @@ from common.learning.models import loaded_weights_digest
 from common.learning.task import OwnData, Task, build_task
 from common.network.schedule import Schedule
 from common.network.wiring import Links
+from common.run.lookahead import Lookahead
 from common.run.setup import Setup
 from common.run.simulation import Simulation
 from common.store import identity
@@ -92,7 +93,11 @@ class Plan(Setup, abc.ABC):
             defence = self._new_defence(task, schedule)
             self._require_inputs(defence, schedule)
             adversary = self._new_adversary(task, schedule) if self.attacked else None
-            return self._simulation(task, schedule, self._new_channel(), defence, adversary)
+            simulation = self._simulation(task, schedule, self._new_channel(), defence, adversary)
+            if not (adversary and adversary.attack.policies) or self.config.adversary.server:
+                return simulation  # a malicious server gets its way in any one round
+            copy = self._new_defence(task, schedule, guessed=not adversary.omniscient)
+            return dataclasses.replace(simulation, plan_ahead=Lookahead.of(simulation, copy))
 
     def _require_held_out(self, held_out: Split) -> None:
         metric, labels = self.config.judged_by, held_out.labels.unique()

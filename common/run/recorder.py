@@ -39,6 +39,7 @@ class History:
     counts: Counter[str] = field(default_factory=Counter)
     """Of messages, and of rounds in which something was amiss."""
     f_lowered: dict[str, int] = field(default_factory=dict)
+    fold_offsets: list[float] = field(default_factory=list)
 
 
 class Recorder:
@@ -94,7 +95,9 @@ class Recorder:
                 columns["byzantine_weight"] = mean.expand(len(models)).tolist()
         history.accepted, history.accepted_rounds = 0.0, 0
         sites = [plan.site_of(node) for node in plan.roster.honest] if plan.data.sites else None
-        scores = evaluation.score(model, models, data, sites, steps)
+        is_reported = data is self._held_out and plan.config.eval.split == "test"
+        offsets = history.fold_offsets if is_reported else None
+        scores = evaluation.score(model, models, data, sites, steps, offsets)
         model.require_constants()
         diverged = [rank for rank, row in enumerate(scores) if math.isnan(row["loss"])]
         if diverged and not history.why_diverged:
@@ -138,11 +141,15 @@ class Recorder:
         }
         if diverged:
             summary["reason"] = history.why_diverged
+        if history.fold_offsets:
+            summary["fold_offsets"] = history.fold_offsets
         if history.f_lowered:
             summary["f_lowered"] = history.f_lowered
         if adversary:
             with adversary.attack_with(state.tracks[0].adversary) as attack:
                 summary |= attack.facts()
+            if policies := state.tracks[0].adversary["policies"]:
+                summary["policies"] = policies
         if "victim" in summary:
             victim = next(row for row in last if row["node"] == summary["victim"])
             summary |= {f"{key}_victim": victim.get(key) for key in ("score", "accuracy")}

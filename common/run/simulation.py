@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,8 @@ class Simulation(abc.ABC):
     channel: Channel
     defence: Defence
     adversary: Adversary | None
+    plan_ahead: Callable[[State], None] | None = field(default=None, kw_only=True)
+    """Before a round, lets the adversary choose its policy."""
 
     def initial_state(self) -> State:
         models, optimizer = self.task.initial_models(), self.trainer.init()
@@ -46,6 +48,8 @@ class Simulation(abc.ABC):
     def play(self, state: State, *, recycle: bool = False) -> State:
         """The state after one more round. `recycle` saves a copy by using up the given one."""
         state = state if recycle else state.fork()
+        if self.plan_ahead:
+            self.plan_ahead(state)
         (models, accepted), *trackers = self._train_and_aggregate(state)
         models = self.task.model.layout.with_valid_variances(models, state.models)
         values = [models, *(tracker.models for tracker in trackers)]

@@ -64,7 +64,7 @@ def rows_of(results: Iterable[Result], curves: bool = False) -> list[dict[str, A
         if curves:
             rows += [identity | row for row in result.rows]
         else:
-            summary = {k: v for k, v in result.summary.items() if not isinstance(v, dict)}
+            summary = {k: v for k, v in result.summary.items() if not isinstance(v, dict | list)}
             summary.pop("traceback", None)
             summary["rounds_run"] = summary.pop("rounds", None)
             rows.append(identity | summary)

@@ -28,7 +28,8 @@ LOCAL = {"adversary__knowledge": "local"}
     ],
 )
 def test_two_forks_of_a_state_play_out_as_the_unbroken_run(tiny, setting, settings):
-    run = tiny.played(setting, rounds=2, **settings)
+    run = tiny.started(setting, rounds=5, **settings)
+    run.play(2)
     simulation, midway = run.simulation, run.state
     before, forks = checkpoint.dumps(midway.as_dict()), [midway.fork(), midway.fork()]
     for _ in range(3):  # in turns, so that anything that they shared would show

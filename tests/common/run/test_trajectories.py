@@ -29,6 +29,7 @@ def normalised():
     )
 
 
+GREEDY = {"name": "adaptive", "horizon": 1, "aim": "immediate", "shrinking": 0.4}
 TORUS, LOCAL = {"topology": "torus"}, {"adversary__knowledge": "local"}
 MIRRORED = {"attack__mirrored": True}
 RUNS = {
@@ -53,7 +54,7 @@ RUNS = {
         "fl",
         {"attack": "ipm", "epsilon": "search", "aggregator": "multi_krum", "partition": "iid"},
     ),
-    "adaptive": ("dl", TORUS | LOCAL | {"attack": "adaptive", "aggregator": "ios", "rounds": 3}),
+    "adaptive": ("dl", TORUS | LOCAL | {"attack": GREEDY, "aggregator": "ios", "rounds": 3}),
     "alie": ("fl", {"attack": "alie", "aggregator": "trimmed_mean", "pre": "nnm"}),
     # These four were pinned when the deviation was subtracted by default.
     "mirrored alie": (

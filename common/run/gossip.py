@@ -1,4 +1,7 @@
-"""Gossip: every honest node trains, hears its neighbours, and aggregates for itself."""
+"""Gossip: every honest node trains, hears its neighbours, and aggregates for itself.
+
+Around a server it is FL without Flower, which is how an adversary imagines that.
+"""
 
 import dataclasses
 
@@ -18,7 +21,9 @@ class Gossip(Simulation):
         return [self._gossip(state, *each) for each in zip(state.tracks, outboxes, strict=True)]
 
     def _gossip(self, state: State, track: Track, messages: Messages) -> Aggregate:
-        exchange = self.exchange_of(track, state.round, track.values, state.models)
+        receivers = slice(1 if messages.wiring.has_server else None)
+        starts, models = track.values[receivers], state.models[receivers]
+        exchange = self.exchange_of(track, state.round, starts, models)
         messages.add_late(track.in_flight)
         self.keep_in_flight(track, messages.updates)
         result = self._exchange(state, track, messages, exchange)
@@ -35,4 +40,5 @@ class Gossip(Simulation):
             known = self.adversary.as_known(exchange, state.tracks[0].adversary)
             forged = self.adversary.forge(track.adversary, known, messages.updates, messages.spare)
             messages.add(forged)
-        return self.defence.aggregate(track.defence, messages, exchange)
+        models, accepted = self.defence.aggregate(track.defence, messages, exchange)
+        return Aggregate(models.expand_as(track.values), accepted)
