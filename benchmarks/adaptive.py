@@ -44,7 +44,7 @@ def main(command: Command) -> None:
     attacks: dict[str, Any] = {name: name for name in [*FIXED, "adaptive"]} | {"greedy": GREEDY}
     groups = {
         (rule, place, name): plans_over(
-            seeds, *places[place], {"aggregator": rule, "attack": attacks[name]}
+            seeds, places[place][0], places[place][1], {"aggregator": rule, "attack": attacks[name]}
         )
         for rule, place, name in itertools.product(RULES, places, attacks)
     }

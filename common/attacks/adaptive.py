@@ -64,6 +64,7 @@ class Adaptive(Attack):
             "search": search(),
             "shrinking search": search(aim="immediate", shrinking=0.4),
             "ipm": IPM(),
+            "searched ipm": IPM(epsilon="search"),
             "noisy": Noisy(),
             "label_flip": LabelFlip(),
             "state_override": StateOverride(),

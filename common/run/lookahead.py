@@ -20,7 +20,7 @@ from common.streams import seed_for, stratified, stream
 
 _SHORTEST_HORIZON = 8
 _LAST_STRETCH = 1 / 8  # of the attack's rounds, for which it plans anew: to strike late
-_STAGES = [(1 / 4, 2, 3), (1 / 2, 1, 2), (1.0, 0, 0)]
+_STAGES = [(1 / 4, 1, 3), (1 / 2, 1, 2), (1.0, 0, 0)]
 """How far of the horizon the policies are played, and how many searches and others then stay in."""
 _FAR, _SURPRISE = 0.1, 0.05  # in score: above the leader, and above the forecast
 _SCORED_EXAMPLES = 500
@@ -102,6 +102,8 @@ class Lookahead:
             searches = [it for it in close if self.adversary.attack.policies[it].queries_rule]
             others = [it for it in close if it not in searches]
             kept = searches[:searches_kept] + others[:others_kept]
+            if len(scores) == 1 and policies[0] not in kept:  # the usual one is a slow starter
+                kept.append(policies[0])
             if len(kept) == 1:
                 break
             states = {policy: states[policy] for policy in kept}
