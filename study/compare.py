@@ -15,7 +15,7 @@ from common.config import Config, Count
 from common.inputs import pinned
 from common.run.plan import Plan
 from common.run.sweep import Sweep
-from study.analysis.intervals import Estimate, unrounded
+from study.analysis.intervals import Estimate, lowest_score, unrounded
 from study.analysis.runs import (
     CATALOGS,
     CONTROL,
@@ -28,12 +28,14 @@ from study.analysis.runs import (
     what_seeds_vary,
 )
 from study.analysis.seats import extreme_seats, on_complete_graph, sparse_topology
+from study.analysis.verdicts import is_broken, standing
 from study.rendering.findings import Finding, Panel, Series, Table, percent
 from study.store.studies import Study
 
 ALONE, FL, SERVER = "training alone", "FL", "FL, malicious server"
 CONSISTENT, COMPLETE = "DL complete, one message", "DL complete, own messages"
-_SERVER_GAP = "under attack, against FL with a malicious server"
+SERVER_IN_WORDS = "FL with a malicious server"
+_SERVER_GAP = f"under attack, against {SERVER_IN_WORDS}"
 _TERMS = ("the aggregator's reference point", "inconsistent messages", "sparsity")
 
 
@@ -49,8 +51,17 @@ class Rung:
     """The control itself, where there is no attack."""
 
     @property
+    def is_broken(self) -> bool:
+        return self.attacked is not self.control and is_broken(self.control, self.attacked)
+
+    @property
+    def backdoor(self) -> np.ndarray:
+        """Its success by seed: NaN under any other attack."""
+        return self.attacked["backdoor_success"]
+
+    @property
     def damage(self) -> np.ndarray:
-        return self.control.score - self.attacked.score
+        return self.control.sample - self.attacked.sample
 
 
 @pinned()
@@ -83,7 +94,9 @@ def compare(config: Config, seeds: int = 5, sweep: Sweep | None = None) -> Study
             rungs[rung] = Rung(controls, runs.get((seat, rung, "attacked"), controls))
         gaps = _gaps(rungs, top, plans[0].attacked)
         findings.append(_finding(rungs, top, gaps, plans, seat))
-        numbers[seat] = {name: unrounded(by_seed) for name, by_seed in gaps.items()}
+        numbers[seat] = {
+            name: unrounded(it, _estimate(name, it, plans[0])) for name, it in gaps.items()
+        }
     return Study("compare", findings, {"seats": numbers, "runs": folders_of(runs.values())})
 
 
@@ -105,24 +118,34 @@ def _ladder(plan: Plan, top: str, seat: list[str], server: bool) -> dict[str, tu
 def _gaps(rungs: dict[str, Rung], top: str, attacked: bool) -> dict[str, np.ndarray]:
     """How far the top rung falls behind FL, by seed."""
     fl, dl = rungs[FL], rungs[top]
-    gaps = {"with no attacker": fl.control.score - dl.control.score}
+    gaps = {"with no attacker": fl.control.sample - dl.control.sample}
     if attacked:
         gaps["in damage"] = dl.damage - fl.damage
         steps = itertools.pairwise([fl, rungs[CONSISTENT], rungs[COMPLETE], dl])
         for term, (lower, upper) in zip(_TERMS, steps, strict=True):
             gaps[f"from {term}"] = upper.damage - lower.damage
-        gaps["under attack, in all"] = fl.attacked.score - dl.attacked.score
+        gaps["under attack, in all"] = fl.attacked.sample - dl.attacked.sample
         if SERVER in rungs:
-            gaps[_SERVER_GAP] = rungs[SERVER].attacked.score - dl.attacked.score
+            gaps[_SERVER_GAP] = rungs[SERVER].attacked.sample - dl.attacked.sample
     return gaps
+
+
+def _estimate(name: str, gap: np.ndarray, plan: Plan) -> Estimate:
+    """A gap between two damages can span twice what one between two scores can."""
+    span = 1 - lowest_score(plan.config.judged_by)
+    span *= 1 if name.startswith(("with no", "under attack")) else 2
+    return Estimate.of(gap, -span, span)
 
 
 def _finding(
     rungs: dict[str, Rung], top: str, by_seed: dict[str, np.ndarray], plans: list[Plan], seat: str
 ) -> Finding:
-    plan, gaps = plans[0], {name: Estimate.of(values) for name, values in by_seed.items()}
+    plan, gaps = plans[0], {name: _estimate(name, it, plans[0]) for name, it in by_seed.items()}
     reasons = dict.fromkeys(r.attacked.reason for r in rungs.values() if not r.attacked.scored)
-    text = [what_seeds_vary(plans), *(f"Not applicable: {reason}" for reason in reasons)]
+    text = [
+        what_seeds_vary(plans, with_the_sample=True),
+        *(f"Not applicable: {reason}" for reason in reasons),
+    ]
     text.append(
         display.against_constant(rungs[FL if rungs[FL].control.scored else top].control.results)
     )
@@ -136,9 +159,12 @@ def _finding(
     title = f"FL or {where}: attack {attack}, {rule}, {plan.dataset.name}, {plan.model.name}"
     verdict = _verdict(rungs, top, gaps)
     if _SERVER_GAP in gaps and rungs[SERVER].attacked.scored:
-        gap = gaps[_SERVER_GAP]
-        standing = {1: "is behind", -1: "is ahead of", 0: "cannot be told from"}[gap.sign]
-        verdict += f" It {standing} FL with a malicious server ({gap.points})."
+        both_broken = rungs[SERVER].is_broken and rungs[top].is_broken
+        against = standing(gaps[_SERVER_GAP], SERVER_IN_WORDS)
+        verdict += f" It {'is broken, as is ' + SERVER_IN_WORDS if both_broken else against}."
+    if planted := [rung for rung in (FL, top) if not np.isnan(rungs[rung].backdoor).any()]:
+        rates = (f"{percent(rungs[rung].backdoor)} of the time in {rung}" for rung in planted)
+        verdict = f"The backdoor succeeds {' and '.join(rates)}, which no damage shows. {verdict}"
     for rung in (FL, top):
         if futility := display.futility_of(rungs[rung].control.results):
             verdict += f" With no attacker, {rung} did {futility} than a constant."
@@ -154,6 +180,9 @@ def _tables(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> list
         rows = [[name, *_scores(rung, ["balanced_accuracy"])] for name, rung in rungs.items()]
         caption = "Balanced accuracy, as the classes are skewed."
         tables.append(Table(caption, ["rung", "control", "attacked"], rows))
+    if rows := [[name, percent(it.backdoor)] for name, it in rungs.items() if it.backdoor[0] >= 0]:
+        caption = "How often the trigger gives the attacker's label."
+        tables.append(Table(caption, ["rung", "backdoor success"], rows))
     caption = f"How far {top} falls behind FL. The indented terms sum to the gap in damage."
     rows = [[name.replace("from", "  from"), gap.points] for name, gap in gaps.items()]
     return [*tables, Table(caption, ["gap", "points"], rows)]
@@ -163,10 +192,14 @@ def _row(name: str, rung: Rung) -> list[str]:
     sides = [rung.control] if rung.attacked is rung.control else [rung.control, rung.attacked]
     if diverged := sum(runs.diverged for runs in sides):
         name += f" ({diverged} diverged)"
-    damage = Estimate.of(rung.damage).points if len(sides) > 1 else "-"
+    damage = _damage(rung).points if len(sides) > 1 else "-"
     sent = [np.mean(runs["bytes_total"] / runs["rounds"]) for runs in sides if runs.scored]
     traffic = display.size(sent[-1]) if sent else "-"
     return [name, *_scores(rung, ["score_mean", "score_worst"]), damage, traffic]
+
+
+def _damage(rung: Rung) -> Estimate:
+    return Estimate.of_gap(rung.damage, rung.control.results[0].metric)
 
 
 def _scores(rung: Rung, keys: list[str]) -> list[str]:
@@ -177,25 +210,27 @@ def _scores(rung: Rung, keys: list[str]) -> list[str]:
 
 
 def _verdict(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> str:
-    base = gaps["with no attacker"]
-    level = {1: f"{top} is behind FL", -1: f"{top} is ahead of FL", 0: "the gap is inconclusive"}
-    without = f"With no attacker, {level[base.sign]} ({base.points} points)."
+    without = f"With no attacker, {top} {standing(gaps['with no attacker'], FL)}."
     if "in damage" not in gaps:
         return without
     if not rungs[FL].attacked.scored:
-        damage = Estimate.of(rungs[top].damage)
+        damage = _damage(rungs[top])
         effect = {1: "does damage", -1: "helps", 0: "is inconclusive"}[damage.sign]
         found = f"In {top} the attack {effect} ({damage.points} points)."
         return f"This run has no FL form. {found} {without}"
-    gap, overall = gaps["in damage"], gaps["under attack, in all"]
+    if rungs[FL].is_broken and rungs[top].is_broken:
+        return f"The attack breaks both FL and {top}, so neither is better. {without}"
+    gap = gaps["in damage"]
     if gap.sign:
         shares = np.nan_to_num([gap.sign * gaps[f"from {t}"].mean for t in _TERMS], nan=-np.inf)
         amount, cause = "more" if gap.sign > 0 else "less", _TERMS[shares.argmax()]
         found = f"{top} takes {amount} damage than FL ({gap.points} points); "
         found += f"the largest term is {cause}."
+    elif gap.is_zero:
+        found = f"{top} takes exactly the damage that FL does."
     else:
         found = f"inconclusive: the gap in damage, {gap.points} points, may be zero."
-    return f"{found} {without} Under attack, {level[overall.sign]} ({overall.points})."
+    return f"{found} {without} Under attack, it {standing(gaps['under attack, in all'], FL)}."
 
 
 def _panels(rungs: dict[str, Rung]) -> list[Panel]:

@@ -1,66 +1,96 @@
-"""A defence's worst case in FL and DL: searched on validation data, confirmed on fresh seeds."""
+"""A defence's worst case in FL and DL: tuned, attacked afresh, and confirmed on fresh seeds."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated
 
-import numpy as np
 from pydantic import Field
 
-from common.catalog import Chosen
 from common.cli import display
-from common.cli.command import Command, SweepOptions, as_overrides
+from common.cli.command import Command, as_overrides
 from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
-from common.config import Config, fitting_choices, flatten
-from common.errors import InputError
+from common.config import Config
+from common.errors import InputError, NotApplicable
 from common.inputs import pinned
 from common.learning.metrics import NAMES
 from common.run.estimate import duration
 from common.run.plan import Plan
 from common.run.sweep import DryRun, Sweep
-from study.analysis.intervals import Estimate
-from study.analysis.runs import (
-    CATALOGS,
-    CONTROL,
-    Changes,
-    Runs,
-    make_plan,
-    plans_over,
-    run_groups,
-)
+from study.analysis.breaking import find_breaking_point
+from study.analysis.confirmation import Precision, confirmed
+from study.analysis.runs import CATALOGS, CONTROL, Changes, Runs, make_plan
 from study.analysis.search import (
+    BACKDOOR,
     MEAN,
     ONE_NODE,
     Search,
-    choose_candidates,
-    find_breaking_points,
-    find_worst_cases,
-    search_seconds,
-    seat_of,
+    attacks_in,
+    control_of,
+    find_worst_backdoor,
+    find_worst_case,
+    worst_seat,
 )
 from study.analysis.seats import on_complete_graph, sparse_topology
+from study.analysis.tasks import Task, perform, together
+from study.analysis.tuning import USUAL_THREATS, open_choices, tuned
+from study.analysis.verdicts import BROKEN_MEANS, is_broken
 from study.rendering.findings import Finding, Table
-from study.rendering.leaderboard import HEADER, Entry, leaderboards
+from study.rendering.labels import attack_of, defence_of, replay_of, tuned_options
+from study.rendering.leaderboard import HEADER, TEXT_COLUMNS, Entry, leaderboards, recommendation
 from study.store.studies import Study
 
 Confirmations = dict[tuple[Search, str], Runs]
-"""By search, its control and its worst attack for each measure."""
+"""By search: its control, FL without a defence, and its worst attack for each measure."""
+_UNDEFENDED = CONTROL | {"aggregator": "mean", "pre": [], "strategy": "shared"}
 
 
-class Options(SweepOptions):
-    seeds: Annotated[int, Field(ge=1, lt=1000)] = 3
-    """Fresh seeds on which the worst case is confirmed."""
-    budget: Annotated[int, Field(ge=8)] = 40
-    """Search runs for each rule in each setting. Most are short."""
+class Options(Precision):
+    budget: Annotated[int, Field(ge=8)] = 60
+    """Runs in the search for each rule's worst attack and seat, in each setting."""
+    tune: bool = True
+    """Whether to tune the options that were not set."""
 
 
 @pinned()
 def stress(
-    configs: Sequence[Config], seeds: int = 3, budget: int = 40, sweep: Sweep | None = None
+    configs: Sequence[Config],
+    seeds: int = 3,
+    budget: int = 60,
+    sweep: Sweep | None = None,
+    *,
+    most_seeds: int | None = None,
+    width: float = 6.0,
+    tune: bool = True,
 ) -> list[Study]:
     """One study for each rule. Configs that differ only in topology share it, and its FL search."""
+    values = {"seeds": seeds, "most_seeds": most_seeds, "width": width}
+    options = Options.parse(values | {"budget": budget, "tune": tune})
     sweep = sweep or shown_sweep()
+    by_rule = _searches(configs)
+    untuned = {search: search.plan(CONTROL) for each in by_rule for search in each}
+    for search in untuned:
+        _check(search, sweep)
+    active = [search for search in untuned if not search.refusal]
+    if not active:
+        raise InputError(next(iter(untuned)).refusal)
+    if sweep.dry_run:
+        raise DryRun(_forecast(active, options, sweep))
+
+    if tune:
+        perform([_tune(search) for search in active], sweep, "Tuning")
+    for setting in ("fl", "dl"):  # DL also tries what is worst in FL
+        tasks = [find_worst_case(it, budget) for it in active if it.setting == setting]
+        perform(tasks, sweep, f"Search in {setting.upper()}")
+    tasks = [find(it) for it in active for find in (find_worst_backdoor, find_breaking_point)]
+    perform(tasks, sweep, "Backdoors and breaking points")
+    confirmations = perform([_confirm(each, options) for each in by_rule], sweep, "Confirmation")
+    return [_study(*each, untuned, options) for each in zip(by_rule, confirmations, strict=True)]
+
+
+def _searches(configs: Sequence[Config]) -> list[list[Search]]:
+    """For each rule, the one in FL, and then one for each graph."""
     by_rule: dict[str, list[Search]] = {}
     for config in configs:
         plan = make_plan("dl", config, {"adversary.server": False})
@@ -68,139 +98,132 @@ def stress(
         searches = by_rule.setdefault(repr(federated.plan({}).settings), [federated])
         place = f"DL {display.described(plan.settings['topology'])}"
         searches.append(Search("dl", plan.config, place, federated=searches[0]))
-    searches = [search for of_one_rule in by_rule.values() for search in of_one_rule]
-    for search in searches:
-        choose_candidates(search, budget, sweep)
+    return list(by_rule.values())
+
+
+def _check(search: Search, sweep: Sweep) -> None:
+    if not search.plan(CONTROL).roster.byzantine:
+        raise InputError("There is no adversary to search for. Set adversary.count to 1 or more.")
+    try:
+        sweep.check(search.trial(CONTROL))
+    except NotApplicable as refusal:
+        search.refusal = str(refusal)
+
+
+def _tune(search: Search) -> Task[None]:
+    """Against the adversary in its most exposed seat, with the user's own attack too."""
+    choices, (seat, *_) = open_choices(search.plan(CONTROL)), search.seats(most=2)
+    own: list[Changes] = [] if search.config.attack.name == "none" else [{}]
+    threats = [threat | seat for threat in own + USUAL_THREATS]
+    if len(choices) > 1:
+        best = yield from tuned(search.setting, search.config, choices, threats)
+        search.config = search.config.replace(choices[best.choice] if best else {})
+
+
+def _confirm(searches: list[Search], options: Options) -> Task[Confirmations]:
+    """All settings of a rule get the same seeds, so that they are paired."""
     active = [search for search in searches if not search.refusal]
-    if not active:
-        raise InputError(searches[0].refusal)
-    if sweep.dry_run:
-        raise DryRun(_forecast(active, seeds, budget, sweep))
 
-    find_worst_cases(active, sweep)
-    find_breaking_points(active, sweep)
-    groups = {}
-    for search in active:
-        control, fresh = seat_of(search.worst[MEAN]) | CONTROL, _fresh(search.config, seeds)
-        for name, changes in {"control": control, **search.worst}.items():
-            groups[search, name] = plans_over(fresh, search.setting, search.config, changes)
-    runs = run_groups(sweep, groups, "Confirmation")
-    return [_study(of_one_rule, runs, seeds, budget) for of_one_rule in by_rule.values()]
+    def plans_for(offsets: range) -> Task[dict[tuple[Search, str], list[Plan]]]:
+        cells = [(search, offset) for search in active for offset in offsets]
+        most = options.budget // 6
+        seats = yield from together([worst_seat(search, offset, most) for search, offset in cells])
+        groups = defaultdict(list)
+        for (search, offset), seat in zip(cells, seats, strict=True):
+            seed = {"seed": search.config.seed + offset}
+            for name, changes in {
+                "control": control_of(search.worst[MEAN]),
+                **search.worst,
+            }.items():
+                groups[search, name].append(search.plan(changes | seat | seed))
+            groups[search, "undefended"].append(searches[0].plan(_UNDEFENDED | seed))
+        return groups
 
-
-def _fresh(config: Config, seeds: int) -> range:
-    return range(config.seed + 1, config.seed + 1 + seeds)
-
-
-def _forecast(searches: list[Search], seeds: int, budget: int, sweep: Sweep) -> str:
-    later = 3 * seeds + 6  # the confirmation, and a breaking point at about three nodes
-    seconds = search_seconds(searches, later, sweep)
-    return (
-        f"Stress: about {len(searches) * (budget + later)} runs, in about "
-        f"{duration(seconds)} here if none is stored."
-    )
+    return confirmed(plans_for, [(search, MEAN) for search in active], options)
 
 
-def _study(searches: list[Search], runs: Confirmations, seeds: int, budget: int) -> Study:
-    plan = searches[0].plan(CONTROL)
-    rule = _label(plan)
-    entries = [_entry(rule, search, runs) for search in searches]
-    text = [f"{search.place}: {search.refusal}" for search in searches if search.refusal]
+def _forecast(searches: list[Search], options: Options, sweep: Sweep) -> str:
+    """From the attacks that are tried first, which are the dearest."""
+    runs = seconds = 0.0
     for search in searches:
-        commands = dict.fromkeys(
-            _replay(search, changes, seeds) for changes in search.worst.values()
+        choices = len(open_choices(search.plan(CONTROL))) if options.tune else 1
+        tuning = 6 * choices if choices > 1 else 0
+        count = tuning + options.budget + 15 + 4 * options.seeds  # with backdoors and breaking
+        sample = [search.trial(attack) for attack in attacks_in(search)[:9]]
+        runs, seconds = runs + count, seconds + count * sweep.seconds_for(sample) / len(sample)
+    return f"Stress: about {runs:.0f} runs, in about {duration(seconds)} here if none is stored."
+
+
+def _study(
+    searches: list[Search], runs: Confirmations, untuned: dict[Search, Plan], options: Options
+) -> Study:
+    plan = untuned[searches[0]]
+    rule, active = defence_of(plan), [search for search in searches if not search.refusal]
+    entries = [_entry(rule, search, runs, untuned[search]) for search in searches]
+    text = [f"{search.place}: {search.refusal}" for search in searches if search.refusal]
+    for search in active:
+        commands = (it for name in search.worst for it in replay_of(runs[search, name].plans))
+        text += [f"Replay {search.place}: {it}" for it in dict.fromkeys(commands)]
+    if active:
+        controls = runs[active[0], "control"].results
+        text.append(
+            f"Chosen on validation data, in at most {options.budget} runs a setting. The figures "
+            f"are on test data, with 95% intervals over {len(controls)} fresh seeds and the test "
+            f"sample. {BROKEN_MEANS} {display.against_constant(controls)}"
         )
-        text += [f"Replay {search.place}: {command}" for command in commands]
-    text.append(
-        f"Chosen on validation data, in at most {budget} runs a setting. The figures are on test "
-        f"data, with 95% t-intervals over {seeds} fresh seeds. A rule breaks when it loses half "
-        "its score above chance."
-    )
-    controls = [runs[search, "control"] for search in searches if not search.refusal]
-    text.append(display.against_constant(controls[0].results) if controls else "")
-    table = Table(
-        f"The {NAMES[plan.config.judged_by]}, in percent.",
-        HEADER,
-        [e.cells(e.place) for e in entries],
-        left=3,
-    )
+    caption = f"The {NAMES[plan.config.judged_by]}, and the worst backdoor's success, in percent."
+    table = Table(caption, HEADER, [it.cells(it.place) for it in entries], TEXT_COLUMNS)
     title = f"Worst case of {rule}, {plan.dataset.name}, {plan.settings['partition']['name']}"
     shared = {k: v for k, v in plan.settings.items() if k not in ("aggregator", "pre", "strategy")}
     data = {
-        "context": shared | {"seeds": seeds, "budget": budget},
+        "context": shared | options.model_dump(exclude={"dry_run", "workers"}),
         "settings": plan.settings,
         "entries": [dataclasses.asdict(entry) for entry in entries],
     }
     return Study("stress", [Finding(title, _verdict(entries), text, [table])], data)
 
 
-def _entry(rule: str, search: Search, runs: Confirmations) -> Entry:
+def _entry(rule: str, search: Search, runs: Confirmations, untuned: Plan) -> Entry:
     if search.refusal:
         return Entry(rule, search.place, refusal=search.refusal)
     control, worst, weakest = (runs[search, name] for name in ("control", MEAN, ONE_NODE))
-    weakest = min(weakest, worst, key=lambda each: each[ONE_NODE].mean())
+    if not worst.scored:
+        return Entry(rule, search.place, refusal=worst.reason)
+    weakest = min(worst, weakest, key=lambda each: each[ONE_NODE].mean())
+    moved = any("adversary.nodes" in changes for changes in search.worst.values())
+    backdoor = runs.get((search, BACKDOOR))
     return Entry(
         rule,
         search.place,
+        metric=untuned.config.judged_by,
+        tuned=tuned_options(untuned, search.plan(CONTROL)),
         control=control.score.tolist(),
+        undefended=runs[search, "undefended"].score.tolist(),
         worst=worst.score.tolist(),
-        worst_node=weakest[ONE_NODE].tolist(),
-        attack=_attack_in(worst, search),
-        worst_node_attack=_attack_in(weakest, search),
-        breaks=search.breaks,
+        worst_by_fold=worst.sample.round(6).tolist(),
+        attack=attack_of(worst.results, moved),
         diverged=worst.diverged,
+        broken=is_broken(control, worst),
+        worst_node=weakest[ONE_NODE].tolist(),
+        worst_node_attack=attack_of(weakest.results, moved),
+        backdoor=backdoor[BACKDOOR].tolist() if backdoor and backdoor.scored else [],
+        backdoor_attack=attack_of(backdoor.results, moved) if backdoor else "",
+        breaks=search.breaks,
+        bytes_a_round=float((worst["bytes_total"] / worst["rounds"]).mean()),
     )
-
-
-def _label(plan: Plan) -> str:
-    """The defence, with only those options that are not their defaults."""
-
-    def short(chosen: Chosen) -> str:
-        changed = {k: v for k, v in chosen.options.items() if v != chosen.parameters[k].default}
-        return display.described({"name": chosen.name} | changed)
-
-    stages = (
-        [*plan.pre, plan.aggregator]
-        if "aggregator" in plan.settings
-        else [getattr(plan, plan.catalog.key)]
-    )
-    label = " > ".join(map(short, stages))
-    if plan.uses_f and plan.f != len(plan.roster.byzantine):
-        label += f" (f={plan.f})"
-    return f"{label} (oracle)" if plan.oracle else label
-
-
-def _attack_in(runs: Runs, search: Search) -> str:
-    settings = runs.results[0].settings
-    words = [settings["attack"]["name"], str(settings.get("epsilon", "")).removesuffix(".0")]
-    if settings["attack"].get("mirrored"):
-        words.insert(0, "mirrored")
-    if any(map(seat_of, search.worst.values())):
-        words.append(f"at {','.join(settings['adversary']['nodes'])}")
-    if settings["adversary"].get("consistent"):
-        words.append("(consistent)")
-    return " ".join(filter(None, words))
-
-
-def _replay(search: Search, changes: Changes, seeds: int) -> str:
-    config = search.config.replace(changes)
-    values = config.model_dump(exclude_defaults=True, exclude={"seed"})
-    values |= config.model_dump(include=set(fitting_choices(values)))  # which may be the usual ones
-    fresh = ",".join(map(str, _fresh(search.config, seeds)))
-    return f"python -m {search.setting}.main -m seed={fresh} {as_overrides(flatten(values))}"
 
 
 def _verdict(entries: list[Entry]) -> str:
     federated, *others = entries
-    words = {1: "is worse off than FL", -1: "is better off than FL", 0: "cannot be told from FL"}
-    clauses = []
-    for entry in others:
-        if entry.worst and federated.worst:
-            gap = Estimate.of(np.subtract(federated.worst, entry.worst))
-            clauses.append(f"{entry.place} {words[gap.sign]} (gap {gap.points} points)")
+    scored = [entry for entry in entries if entry.worst]
+    if scored and all(entry.broken for entry in scored):
+        return "The rule is broken in every setting, so none is better."
+    clauses = [
+        f"{it.place} {it.against(federated, 'FL')}" for it in others if it.worst and federated.worst
+    ]
     if not clauses:
-        return "The rule does not apply in both settings."
-    return f"In the worst case found, {'; '.join(clauses)}."
+        return f"The rule does not apply in both settings. {recommendation(entries)}"
+    return f"In the worst case found, {'; '.join(clauses)}. {recommendation(entries)}"
 
 
 def main(command: Command) -> None:
@@ -211,8 +234,8 @@ def main(command: Command) -> None:
             for c in configs
             for name in ("complete", sparse_topology(c))
         ]
-    out = configs[0].out
-    studies = stress(configs, command.options.seeds, command.options.budget, command.sweep)
+    out, options = configs[0].out, command.options.model_dump(exclude={"dry_run", "workers"})
+    studies = stress(configs, sweep=command.sweep, **options)
     for study in studies:
         study.findings[0].show()
         places = [entry["place"] for entry in study.data["entries"]]

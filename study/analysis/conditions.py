@@ -56,10 +56,13 @@ class Condition:
 
 
 def settings_of(result: Result) -> dict[str, Any]:
+    return plain_values(result.settings)
+
+
+def plain_values(settings: Settings) -> dict[str, Any]:
     """Under the command line's keys, each with one plain value."""
     return {
-        key.removesuffix(".name"): _single_valued(value)
-        for key, value in flatten(result.settings).items()
+        key.removesuffix(".name"): _single_valued(value) for key, value in flatten(settings).items()
     }
 
 

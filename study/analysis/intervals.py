@@ -1,4 +1,4 @@
-"""Means over seeds, with Student's 95% intervals. Pair runs by subtracting them seed by seed."""
+"""Means with Student's 95% intervals. Pair runs by subtracting them seed by seed."""
 
 import math
 from dataclasses import dataclass
@@ -8,35 +8,69 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Estimate:
     mean: float
     margin: float
-    """Half the interval's width: NaN from a single seed."""
+    """Half the interval's width, before it is cut to the range. NaN from a single seed."""
+    least: float = -math.inf
+    most: float = math.inf
 
     @classmethod
-    def of(cls, values: ArrayLike) -> Self:
-        sample = np.asarray(values, dtype=float)
-        if len(sample) < 2:
-            return cls(float(sample.mean()), math.nan)
-        margin = stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / math.sqrt(len(sample))
-        return cls(float(sample.mean()), float(margin))
+    def of(cls, values: ArrayLike, least: float = -math.inf, most: float = math.inf) -> Self:
+        """From one value a seed, or from [seeds, folds of the test data].
+
+        Seeds and folds are crossed random effects, and the degrees of freedom are Satterthwaite's.
+        """
+        table = np.asarray(values, dtype=float).reshape(len(np.asarray(values)), -1)
+        (seeds, folds), mean = table.shape, float(table.mean())
+        if seeds < 2:
+            return cls(mean, math.nan, least, most)
+        terms = [(table.mean(1).var(ddof=1) / seeds, seeds - 1)]  # a variance, and its freedom
+        if folds > 1:
+            residuals = table - table.mean(0) - table.mean(1, keepdims=True) + mean
+            freedom = (seeds - 1) * (folds - 1)
+            # The seeds' term holds the residual's share already.
+            twice_counted = (residuals**2).sum() / freedom / table.size
+            if (between_folds := table.mean(0).var(ddof=1) / folds) > twice_counted:
+                terms += [(between_folds, folds - 1), (-twice_counted, freedom)]
+        variance = sum(term for term, _ in terms)
+        if variance < _ROUNDING**2:
+            return cls(mean, 0.0, least, most)
+        degrees = max(1, variance**2 / sum(term**2 / each for term, each in terms))
+        return cls(mean, float(stdtrit(degrees, 0.975) * math.sqrt(variance)), least, most)
+
+    @classmethod
+    def of_score(cls, values: ArrayLike, metric: str) -> Self:
+        return cls.of(values, lowest_score(metric), 1)
+
+    @classmethod
+    def of_gap(cls, values: ArrayLike, metric: str) -> Self:
+        """Between two scores."""
+        return cls.of(values, lowest_score(metric) - 1, 1 - lowest_score(metric))
 
     @property
     def low(self) -> float:
-        return self.mean - self.margin
+        return float(np.maximum(self.mean - self.margin, self.least))
 
     @property
     def high(self) -> float:
-        return self.mean + self.margin
+        return float(np.minimum(self.mean + self.margin, self.most))
 
     @property
     def sign(self) -> int:
         """1 or -1 if the whole interval is on that side of zero, else 0."""
-        if self.low > 1e-9:
+        if self.low > _ROUNDING:
             return 1
-        return -1 if self.high < -1e-9 else 0
+        return -1 if self.high < -_ROUNDING else 0
+
+    @property
+    def is_zero(self) -> bool:
+        """For a gap: the two sides were the same in every seed."""
+        return abs(self.mean) < _ROUNDING and not self.margin > _ROUNDING
 
     def text(self, form: str = "+z.3g", scale: float = 1) -> str:
         if math.isnan(self.mean):
@@ -51,11 +85,15 @@ class Estimate:
 
     @property
     def points(self) -> str:
-        """A difference of accuracies, in percentage points."""
+        """A difference of scores, in percentage points."""
         return self.text("+z.1f", 100)
 
 
-def unrounded(by_seed: np.ndarray) -> dict[str, Any]:
+def lowest_score(metric: str) -> float:
+    return -1.0 if metric == "r2" else 0.0
+
+
+def unrounded(values: np.ndarray, gap: Estimate | None = None) -> dict[str, Any]:
     """A difference as a study stores it."""
-    gap = Estimate.of(by_seed)
+    gap, by_seed = gap or Estimate.of(values), values.reshape(len(values), -1).mean(1)
     return {"mean": gap.mean, "low": gap.low, "high": gap.high, "by_seed": by_seed.tolist()}

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from common.config import Config
+from common.learning.evaluation import FOLDS
 from common.learning.metrics import NAMES
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import SCORED, Result
 from dl import GossipPlan
 from fl import FederatedPlan
+from study.analysis.intervals import Estimate
 
 Key = TypeVar("Key", bound=Hashable)
 Changes = dict[str, Any]
@@ -29,6 +31,11 @@ class Runs:
     """One result a seed, in seed order."""
 
     results: list[Result]
+    plans: list[Plan] = field(default_factory=list)
+    """Where they are known."""
+
+    def __add__(self, more: "Runs") -> "Runs":
+        return Runs(self.results + more.results, self.plans + more.plans)
 
     @property
     def scored(self) -> bool:
@@ -50,6 +57,16 @@ class Runs:
     @property
     def score(self) -> np.ndarray:
         return self["score_mean"]
+
+    @property
+    def sample(self) -> np.ndarray:
+        """[seeds, folds of the test data] scores, for an interval that counts both."""
+        offsets = np.array([it.summary.get("fold_offsets", np.zeros(FOLDS)) for it in self.results])
+        return self.score[:, None] + offsets - offsets.mean(1, keepdims=True)  # they are rounded
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of_score(self.sample, self.results[0].metric)
 
     def __getitem__(self, key: str) -> np.ndarray:
         """A summary entry by seed: NaN where there is none."""
@@ -87,6 +104,12 @@ def make_plan(setting: str, config: Config, changes: Changes | None = None) -> P
     return _KINDS[setting](config.replace(changes) if changes else config)
 
 
+def trial(setting: str, config: Config, changes: Changes, offset: int = 0) -> Plan:
+    """A run to choose by: scored once, at its end, on validation data."""
+    once = {"eval.every": config.rounds, "eval.split": "validation", "seed": config.seed + offset}
+    return make_plan(setting, config, changes | once)
+
+
 def plans_over(seeds: Iterable[int], setting: str, config: Config, changes: Changes) -> list[Plan]:
     return [make_plan(setting, config, changes | {"seed": seed}) for seed in seeds]
 
@@ -106,7 +129,7 @@ def folders_of(groups: Iterable[Runs]) -> list[str]:
     return sorted({result.folder.name for runs in groups for result in runs.results})
 
 
-def what_seeds_vary(plans: Sequence[Plan]) -> str:
+def what_seeds_vary(plans: Sequence[Plan], with_the_sample: bool = False) -> str:
     plan = plans[0]
     varied = ["the initial model", "minibatches", "dropout", "attack noise"]
     if "rng" in plan.partition.parameters and not plan.data.sites:
@@ -117,7 +140,10 @@ def what_seeds_vary(plans: Sequence[Plan]) -> str:
         varied.append("the adversary's seats")
     if isinstance(plan, GossipPlan) and "seed" in plan.topology.parameters:
         varied.append("the graph")
+    sample = (
+        "They include the test sample's" if with_the_sample else "They leave out the test sample's"
+    )
     return (
         f"Brackets are paired 95% t-intervals over {len(plans)} seeds, which "
-        f"vary {', '.join(varied)}; not the data or its test split."
+        f"vary {', '.join(varied)}. {sample} uncertainty."
     )

@@ -17,6 +17,7 @@ from study.analysis.conditions import (
     swept_keys,
 )
 from study.analysis.intervals import Estimate
+from study.analysis.runs import Runs
 from study.rendering.findings import Finding, Panel, Series, Table, percent
 
 Item = TypeVar("Item")
@@ -30,15 +31,15 @@ def runs_table(conditions: Sequence[Condition]) -> Table:
         if runs.results:
             worst = f"{100 * runs['score_worst'].mean():.1f}"
             scores = [
-                Estimate.of(runs.score).percent,
+                runs.estimate.percent,
                 worst,
                 percent(runs["score_baseline"]).rstrip("%"),
             ]
         values = [str(condition.settings.get(key, "")) for key in keys]
         rows.append([*values, ", ".join(condition.flags), str(len(condition.results)), *scores])
     caption = (
-        f"Final {_metrics_of(conditions)} in percent, with 95% t-intervals over seeds, and that of "
-        "the best constant prediction. Diverged runs score chance."
+        f"Final {_metrics_of(conditions)} in percent, with 95% intervals over seeds and the test "
+        "sample, and that of the best constant prediction. Diverged runs score chance."
     )
     return Table(
         caption, [*keys, "flags", "seeds", "mean", "worst node", "constant"], rows, len(keys) + 1
@@ -52,13 +53,15 @@ def pairs(conditions: Sequence[Condition]) -> Finding | None:
     keys = swept_keys(gossip.settings for gossip, _, _ in matches) or ["topology", "attack"]
     rows, signs = [], []
     for gossip, server, (fl, dl) in matches:
-        gap, flags = Estimate.of(fl - dl), ", ".join(dict.fromkeys(gossip.flags + server.flags))
+        gap = Estimate.of_gap(fl - dl, gossip.results[0].metric)
+        flags = ", ".join(dict.fromkeys(gossip.flags + server.flags))
         scores = [str(len(fl)), percent(fl), percent(dl), gap.points]
         rows.append([label(gossip.settings, keys), flags, *scores])
-        signs.append(gap.sign)
+        signs.append(None if gap.is_zero else gap.sign)
     verdict = (
         f"Of {len(rows)} matched pairs, DL ends below FL in {signs.count(1)} and above it in "
-        f"{signs.count(-1)}; {signs.count(0)} are inconclusive."
+        f"{signs.count(-1)}; {signs.count(None)} are identical, and {signs.count(0)} "
+        "inconclusive."
     )
     metrics = _metrics_of([gossip for gossip, _, _ in matches])
     caption = f"Mean {metrics}, paired by seed. One seed gives no interval, and so no conclusion."
@@ -67,14 +70,15 @@ def pairs(conditions: Sequence[Condition]) -> Finding | None:
 
 
 def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condition, np.ndarray]]:
-    """Each DL condition, the FL one that is the same in all else, and [2, seeds] scores."""
+    """Each DL condition, the FL one that is the same in all else, and both samples."""
 
     def shared(condition: Condition) -> str:
         by_size = condition.settings.get("mixing") == "size"
         return json.dumps([split(condition.settings, PLACE_KEYS)[1], by_size], sort_keys=True)
 
-    def by_seed(condition: Condition) -> dict[int, float]:
-        return {r.settings["seed"]: r.summary["score_mean"] for r in condition.scored.results}
+    def by_seed(condition: Condition) -> dict[int, np.ndarray]:
+        runs = condition.scored
+        return {it.settings["seed"]: Runs([it]).sample[0] for it in runs.results}
 
     servers = {shared(c): c for c in reversed(conditions) if c.settings["setting"] == "fl"}
     for gossip in conditions:
@@ -82,7 +86,11 @@ def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condi
         if server and gossip.gossips:
             fl, dl = by_seed(server), by_seed(gossip)
             if seeds := sorted(fl.keys() & dl.keys()):
-                yield gossip, server, np.array([[fl[seed], dl[seed]] for seed in seeds]).T
+                yield (
+                    gossip,
+                    server,
+                    np.array([[each[seed] for seed in seeds] for each in (fl, dl)]),
+                )
 
 
 def curves(conditions: Sequence[Condition]) -> list[Panel]:

@@ -62,3 +62,19 @@ def test_an_attack_without_an_fl_form_gets_its_dl_rungs_in_both_seats(tiny):
     assert all("no FL form" in finding.verdict for finding in study.findings)
     stars = load_results(tiny.out).query("topology == 'star' and attack == 'isolation'")
     assert sorted(stars["adversary.nodes"]) == ["[0]", "[8]"]
+
+
+def test_two_broken_settings_have_no_winner_whatever_diverged_runs_score(tiny):
+    verdict, _ = compared(tiny, attack="non_finite", topology="ring")
+    assert verdict.startswith("The attack breaks both FL and DL ring")
+
+
+def test_identical_results_are_called_so(tiny):
+    verdict, _ = compared(tiny, attack="label_flip", topology="complete")
+    assert "exactly the damage" in verdict and "inconclusive" not in verdict
+
+
+def test_a_backdoor_s_success_leads_the_verdict(tiny):
+    verdict, _ = compared(tiny, attack="backdoor", topology="ring")
+    runs = load_results(tiny.out).query("setting == 'fl' and attack == 'backdoor'")
+    assert verdict.startswith(f"The backdoor succeeds {runs.backdoor_success.mean():.1%} of")

@@ -13,8 +13,7 @@ from torch.testing import assert_close
 from common import attacks
 from common.aggregators import Krum
 from common.errors import InputError
-from common.run.sweep import Sweep
-from study.analysis.search import Search, choose_candidates
+from study.analysis.search import Search, attacks_in
 from tests.common.aggregators import definitions
 
 
@@ -327,7 +326,6 @@ def test_a_searching_attack_needs_a_run(models):
 
 def test_a_stress_test_tries_both_signs_of_alie(tiny):
     search = Search("fl", tiny.config(dataset__validation=0.1), "FL")
-    choose_candidates(search, budget=40, sweep=Sweep())
-    plans = map(search.plan, search.candidates)
+    plans = map(search.plan, attacks_in(search)[:24])
     tried = {(p.epsilon, p.attack.options["mirrored"]) for p in plans if p.attack.name == "alie"}
     assert tried == {(1.5, False), (-1.5, False), ("search", False), ("search", True)}
