@@ -106,9 +106,9 @@ def test_the_leaderboard_ranks_by_the_worst_case_and_pairs_the_gap():
     fl, dl, gaps = board.tables
     assert [row[0] for row in fl.rows + dl.rows] == ["krum", "median", "median", "krum"]
     assert gaps.rows == [["krum", "+50.0 [+50.0, +50.0]"], ["median", "+10.0 [+10.0, +10.0]"]]
-    assert board.verdict == (
-        "The best rule in FL is krum, at 80.0%. "
-        "The best in DL ring, median, is +30.0 [+30.0, +30.0] points below that."
+    assert board.verdict.startswith("Recommended: krum in FL. Its worst case is 80.0 [0.0, 100.0]%")
+    assert board.verdict.endswith(
+        "The best in DL ring, median, is behind the best in FL (+30.0 [+30.0, +30.0] points)."
     )
 
 
@@ -119,4 +119,4 @@ def test_studies_of_format_1_open(tiny):
     stored = [json.loads(file.read_bytes()) for file in tiny.out.glob("studies/*/*.json")]
     assert sorted(study["kind"] for study in stored) == ["audit", "compare", "stress"]
     assert all(study["findings"][0]["verdict"] in html.unescape(page) for study in stored)
-    assert "The best rule in FL is mean" in page and page.count("<img") == 3
+    assert "every rule is broken" in page and page.count("<img") == 3
