@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import itertools
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
@@ -42,6 +43,8 @@ class Adaptive(Attack):
     """The factor on the logits in the smooth score that it aims at."""
     shrinking: NonNegative = 0.0
     """How much of the aim goes to erasing what is learnt."""
+    effort: Annotated[int, Field(ge=1, le=64)] = 1
+    """Times as many examples behind a lasting aim, which makes it truer and slower."""
     pairwise = True
 
     @property
@@ -50,7 +53,7 @@ class Adaptive(Attack):
 
     def prepare(self, scene: Scene) -> None:
         self._target = target_model(self.target, scene)[None]
-        self._aims = Aim(scene, self.sharpness, self.shrinking)
+        self._aims = Aim(scene, self.sharpness, self.shrinking, self.effort)
         self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
         self.personal = self.goal == "isolate"
         if self.goal == "degrade" and self.horizon != 1 and type(self) is Adaptive:

@@ -19,6 +19,7 @@ class Aim:
     scene: Scene
     sharpness: float
     shrinking: float
+    effort: int
 
     def immediate(self, view: View) -> Tensor:
         """[1, d] the step that most lowers the score of the honest nodes' mean model now."""
@@ -54,7 +55,7 @@ class Aim:
         model = self.scene.model
         if model.fast and model.fast.needs_the_trial_s_batch:
             return 1
-        return 4 if model.batches else 2
+        return self.effort * (4 if model.batches else 2)
 
     def _step_down(self, view: View, model: Tensor, batches: int) -> Tensor:
         score = partial(self.scene.model.objective.smooth_score, sharpness=self.sharpness)

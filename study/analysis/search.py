@@ -31,7 +31,7 @@ _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     ("alie", -3), ("ipm", 5), ("noisy", 4), ("dissensus", 2), ("alie", 0.3), ("alie", -0.3),
     ("ipm", 0.25), ("noisy", 0), ("dissensus", 0.5), ("sign_flip", 5), ("gaussian", 0.01),
 ]  # fmt: skip
-_FINALISTS = 4
+_FINALISTS = 3
 _SHARE_FOR_ATTACKS, _SHARE_FOR_SEATS = 0.35, 0.3  # of the budget
 
 
@@ -172,13 +172,23 @@ def _nearby(changes: Changes) -> list[Changes]:
     return []
 
 
+def _with_more_effort(changes: Changes) -> Changes:
+    """Too slow for every candidate, but worth up to four points."""
+    attack = changes.get("attack")
+    aims = isinstance(attack, dict) and attack["name"] == "adaptive" and "aim" not in attack
+    return changes | {"attack": changes["attack"] | {"effort": 4}} if aims else changes
+
+
 def _finalists(search: Search, tried: list[Scored]) -> list[Changes]:
     seat = seat_of(tried[0].changes)
-    finalists = [tried[0].changes, {"attack": "adaptive", "epsilon": None} | seat]
+    finalists = [
+        _with_more_effort(tried[0].changes),
+        {"attack": "adaptive", "epsilon": None} | seat,
+    ]
     if search.federated and search.federated.worst:
         # Whatever works against the server can be sent to all neighbours too.
         finalists.append(search.federated.worst[MEAN] | seat | {"adversary.consistent": True})
-    finalists += [it.changes for it in tried[1:_FINALISTS]]
+    finalists += [it.changes for it in tried[:_FINALISTS]]
     if varies_with_the_seed(search.plan({})):  # no seat is better on other seeds: share one
         finalists = [it | seat for it in finalists]
     return list({repr(it): it for it in finalists}.values())

@@ -43,5 +43,5 @@ def perform(tasks: Sequence[Task[Answer]], sweep: Sweep, title: str) -> list[Ans
             plans = task.send(results)  # type: ignore[arg-type]
         except StopIteration as end:
             return end.value
-        step += 1
+        step += bool(plans)
         results = sweep.run_or_raise(plans, f"{title}, step {step}") if plans else []

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from common.attacks import ATTACKS, Adaptive
 from common.catalog import Chosen
 from common.cli.display import described
 from common.cli.overrides import as_overrides
 from common.config import Config, fitting_choices, flatten
 from common.run.plan import Plan
 from common.store.results import Result
-
-_ADAPTIVE = {"goal": "degrade", "target": "zeros", "aim": "lasting", "sharpness": 1, "shrinking": 0}
 
 
 def defence_of(plan: Plan) -> str:
@@ -45,7 +44,8 @@ def attack_of(results: Sequence[Result], with_seats: bool) -> str:
     words = [attack["name"], str(settings.get("epsilon", "")).removesuffix(".0")]
     words += [flag for flag in ("mirrored", "replacement") if attack.get(flag)]
     if attack["name"] == "adaptive":
-        words += [f"{k}={v}" for k, v in attack.items() if v != _ADAPTIVE.get(k) and k != "name"]
+        usual = ATTACKS.options_of(Adaptive)
+        words += [f"{k}={v}" for k, v in attack.items() if k in usual and v != usual[k].default]
     if with_seats:
         seats = {",".join(result.settings["adversary"]["nodes"]) for result in results}
         words.append(f"at {seats.pop()}" if len(seats) == 1 else "at each seed's worst seat")
