@@ -164,7 +164,7 @@ def _finding(
         verdict += f" It {'is broken, as is ' + SERVER_IN_WORDS if both_broken else against}."
     if planted := [rung for rung in (FL, top) if not np.isnan(rungs[rung].backdoor).any()]:
         rates = (f"{percent(rungs[rung].backdoor)} of the time in {rung}" for rung in planted)
-        verdict = f"The backdoor succeeds {' and '.join(rates)}, which no damage shows. {verdict}"
+        verdict = f"The backdoor succeeds {' and '.join(rates)}, which damage leaves out. {verdict}"
     for rung in (FL, top):
         if futility := display.futility_of(rungs[rung].control.results):
             verdict += f" With no attacker, {rung} did {futility} than a constant."

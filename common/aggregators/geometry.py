@@ -134,7 +134,12 @@ class Geometry:
     def distances_to(self, points: Tensor | None) -> Tensor:
         """[r, n] from one point a receiver, or from zero; infinite to a non-finite input."""
         vectors = self.pool.vectors
-        if points is not None and points.dtype == vectors.dtype and kernels.is_large(vectors):
+        fitting = (len(self.index), vectors.shape[1]), vectors.dtype
+        if (
+            points is not None
+            and (points.shape, points.dtype) == fitting
+            and kernels.is_large(vectors)
+        ):
             points = points[:1] if points.stride(0) == 0 else points
             owners = torch.arange(len(self.index)) % len(points)
             squares = kernels.squares_between(points, vectors, owners, self.index)

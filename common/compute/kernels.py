@@ -41,7 +41,7 @@ def mix(vectors: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     """
     weights = weights.to(vectors.dtype)
     if is_large(vectors) and index.numel() < _ONEDNN_PAYS_FROM * len(vectors):
-        return _mix_large(vectors, index, weights)
+        return _mix_large(vectors, index, weights.expand_as(index))  # which checks no bounds
     if vectors.is_cpu and len(vectors) < 2 * index.shape[1]:
         matrix = weights.new_zeros(len(index), len(vectors)).scatter_add_(1, index, weights)
         mixed = _product(matrix, vectors)

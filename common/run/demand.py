@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+from common.run.lookahead import MEMORY_FACTOR
 from common.run.simulation import Simulation
 
 _SECONDS_OF_PYTHON = 5e-4  # in any round
@@ -30,5 +31,5 @@ class Demand(NamedTuple):
         threads = math.ceil(round / _SECONDS_FOR_A_THREAD)
         if model.fast and not model.batches:  # each node trains on a thread of its own
             threads = min(threads, max(nodes, 4))
-        round *= _PLANNING if simulation.plan_ahead else 1
-        return cls(task.config.rounds * round, task.bytes_needed, threads)
+        slower, larger = (_PLANNING, MEMORY_FACTOR) if simulation.plan_ahead else (1, 1)
+        return cls(slower * task.config.rounds * round, larger * task.bytes_needed, threads)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from common.aggregators.defence import Defence
 from common.attacks.adversary import Adversary
+from common.compute.memory import require_memory
 from common.data import Split
 from common.learning import evaluation
 from common.network.schedule import Schedule
@@ -18,6 +19,8 @@ from common.run.simulation import Simulation
 from common.run.state import State
 from common.streams import seed_for, stratified, stream
 
+MEMORY_FACTOR = 4
+"""Over a run that does not plan, as each policy has its own models and momentum."""
 _SHORTEST_HORIZON = 8
 _LAST_STRETCH = 1 / 8  # of the attack's rounds, for which it plans anew: to strike late
 _STAGES = [(1 / 4, 1, 3), (1 / 2, 1, 2), (1.0, 0, 0)]
@@ -37,6 +40,12 @@ class Lookahead:
     def of(cls, real: Simulation, copy_of_defence: Defence) -> "Lookahead":
         task, adversary = real.task, real.adversary
         assert adversary is not None
+        require_memory(
+            task.bytes_needed * MEMORY_FACTOR,
+            task.model.device,
+            "A run in which attack=adaptive plans ahead",
+            "Set attack.horizon=1.",
+        )
         seed, last = seed_for(task.config.seed, "lookahead"), task.config.rounds - 1
 
         def redrawn(schedule: Schedule) -> Schedule:

@@ -1,5 +1,6 @@
 """How many of a sweep's runs this machine takes at once."""
 
+import multiprocessing
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,6 +40,8 @@ def share_out(demands: Mapping[Plan, Demand], asked: int | None) -> list[Shift]:
 
 
 def _worth_starting(demands: list[Demand]) -> int:
+    if multiprocessing.current_process().daemon:  # such as a pool's worker, which may start none
+        return 1
     if not can_fork() and sum(it.seconds for it in demands) < _SECONDS_WORTH_A_NEW_PROCESS:
         return 1
     own = _BYTES_OF_A_FORK if can_fork() else _BYTES_OF_A_NEW_PROCESS

@@ -92,7 +92,11 @@ def test_a_gossip_round_never_reads_a_value_on_the_host(tiny, digits, settings, 
     plan = tiny.plan("dl", **{"attack": "ipm"} | settings)
     monkeypatch.setitem(vars(plan), "device", torch.device("meta"))
     monkeypatch.setattr("common.compute.hardware.computing_on", contextlib.nullcontext)
-    for name in ("learning.task.require_memory", "learning.module_state.bytes_of"):
+    for name in (
+        "learning.task.require_memory",
+        "run.lookahead.require_memory",
+        "learning.module_state.bytes_of",
+    ):
         monkeypatch.setattr(f"common.{name}", lambda *_: b"")
     monkeypatch.setattr("common.learning.trial._agree", lambda *_, **__: True)
     monkeypatch.setattr("common.learning.trial.Trial._matches", lambda *_: True)
