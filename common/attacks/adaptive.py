@@ -43,6 +43,8 @@ class Adaptive(Attack):
     """The factor on the logits in the smooth score that it aims at."""
     shrinking: NonNegative = 0.0
     """How much of the aim goes to erasing what is learnt."""
+    memory: Count = 200
+    """The rounds over which a lasting aim forgets. A network that changes fast needs fewer."""
     effort: Annotated[int, Field(ge=1, le=64)] = 1
     """Times as many examples behind a lasting aim, which makes it truer and slower."""
     pairwise = True
@@ -53,7 +55,7 @@ class Adaptive(Attack):
 
     def prepare(self, scene: Scene) -> None:
         self._target = target_model(self.target, scene)[None]
-        self._aims = Aim(scene, self.sharpness, self.shrinking, self.effort)
+        self._aims = Aim(scene, self.sharpness, self.shrinking, self.memory, self.effort)
         self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
         self.personal = self.goal == "isolate"
         if self.goal == "degrade" and self.horizon != 1 and type(self) is Adaptive:

@@ -11,7 +11,6 @@ from common.attacks.base import Scene, View
 from common.network.node_memory import SHARED
 
 _TWIN_DISTANCE = 0.01  # of the model's length: training answers linearly, and above rounding
-_LONGEST_MEMORY = 200  # rounds
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Aim:
     scene: Scene
     sharpness: float
     shrinking: float
+    memory: int
     effort: int
 
     def immediate(self, view: View) -> Tensor:
@@ -43,7 +43,7 @@ class Aim:
             )
             # Towards the end there is less time to undo anything, and only the latest counts.
             left = max(1, self.scene.rounds.stop - view.honest.round)
-            kept = (1 - 1 / min(_LONGEST_MEMORY, left)) * offset.norm()
+            kept = (1 - 1 / min(self.memory, left)) * offset.norm()
             # It may not grow: where the loss curves down it would, whatever the score does.
             response = (twin - trained) / torch.dist(twin, trained).maximum(distance)
             offset = kept * response + self._step_down(view, model, size)

@@ -22,7 +22,8 @@ _MIRRORED_ALIE = {"name": "alie", "mirrored": True}
 # default strength.
 _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     (ONE_STEP, None), (SHRINKING, None), ("ipm", "search"), ("dissensus", "search"),
-    ("state_override", None), (ONE_STEP | {"sharpness": 0.5}, None), ("noisy", 1), ("ipm", 1),
+    (ONE_STEP | {"memory": 20}, None), ("state_override", None),
+    (ONE_STEP | {"sharpness": 0.5}, None), ("noisy", 1), ("ipm", 1),
     ("alie", "search"), ("isolation", None), ("sign_flip", "search"), ("label_flip", None),
     ("fang", None), (_MIRRORED_ALIE, "search"), ("alie", 1), ("non_finite", None),
     ("min_max", None), ("mimic", None), ("sandtrap", None), ("sign_flip", 1), ("min_sum", None),
