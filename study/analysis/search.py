@@ -12,7 +12,7 @@ from study.analysis.racing import race
 from study.analysis.runs import CONTROL, Changes, make_plan, trial
 from study.analysis.seats import placements, varies_with_the_seed
 from study.analysis.tasks import Task, runs_of
-from study.analysis.tuning import ONE_STEP, SHRINKING
+from study.analysis.tuning import FORGETFUL, ONE_STEP, SHRINKING
 
 MEAN, ONE_NODE = "score_mean", "score_worst"  # the two measures that attacks are ranked by
 BACKDOOR = "backdoor_success"
@@ -22,7 +22,7 @@ _MIRRORED_ALIE = {"name": "alie", "mirrored": True}
 # default strength.
 _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     (ONE_STEP, None), (SHRINKING, None), ("ipm", "search"), ("dissensus", "search"),
-    (ONE_STEP | {"memory": 20}, None), ("state_override", None),
+    (FORGETFUL, None), (ONE_STEP | {"memory": 20}, None), ("state_override", None),
     (ONE_STEP | {"sharpness": 0.5}, None), ("noisy", 1), ("ipm", 1),
     ("alie", "search"), ("isolation", None), ("sign_flip", "search"), ("label_flip", None),
     ("fang", None), (_MIRRORED_ALIE, "search"), ("alie", 1), ("non_finite", None),

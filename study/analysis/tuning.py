@@ -20,9 +20,11 @@ from study.analysis.tasks import Task
 
 ONE_STEP = {"name": "adaptive", "horizon": 1}
 SHRINKING = ONE_STEP | {"aim": "immediate", "shrinking": 0.4}
+FORGETFUL = ONE_STEP | {"memory": 8}
 USUAL_THREATS: list[Changes] = [
     {"attack": ONE_STEP, "epsilon": None},
     {"attack": SHRINKING, "epsilon": None},
+    {"attack": FORGETFUL, "epsilon": None},
     {"attack": "ipm", "epsilon": None},
 ]
 _MEASURED_ROUNDS = 20
