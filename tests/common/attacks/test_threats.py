@@ -81,4 +81,5 @@ def test_compare_sets_one_byzantine_neighbour_against_a_malicious_server(tiny):
     gap = study.data["seats"][""]["under attack, against FL with a malicious server"]
     fl, dl = tiny.run("fl", **SERVER, **settings), tiny.run("dl", topology="torus", **settings)
     assert fl.reused and dl.reused
-    assert gap["by_seed"][0] == fl.summary["accuracy_mean"] - dl.summary["accuracy_mean"]
+    expected = fl.summary["accuracy_mean"] - dl.summary["accuracy_mean"]
+    assert gap["by_seed"][0] == pytest.approx(expected, abs=1e-12)  # a mean over the folds
