@@ -14,6 +14,7 @@ from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
 from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups
+from study.analysis.tuning import SHRINKING
 
 RULES = [
     "scclip",
@@ -28,8 +29,6 @@ RULES = [
     "centered_clipping",
 ]
 FIXED = [name for name in ATTACKS.builtins if name not in ("none", "adaptive")]
-GREEDY = {"name": "adaptive", "horizon": 1, "aim": "immediate", "shrinking": 0.4}
-"""It looks one round ahead."""
 
 
 class Options(SweepOptions):
@@ -41,7 +40,7 @@ def main(command: Command) -> None:
     configs = command.with_defaults({"model.name": "linear", "rounds": 200}).configs
     places = {"FL": ("fl", configs[0])} | {f"DL {c.topology.name}": ("dl", c) for c in configs}
     seeds = range(configs[0].seed, configs[0].seed + command.options.seeds)
-    attacks: dict[str, Any] = {name: name for name in [*FIXED, "adaptive"]} | {"greedy": GREEDY}
+    attacks: dict[str, Any] = {name: name for name in [*FIXED, "adaptive"]} | {"greedy": SHRINKING}
     groups = {
         (rule, place, name): plans_over(
             seeds, places[place][0], places[place][1], {"aggregator": rule, "attack": attacks[name]}

@@ -27,7 +27,7 @@ def from_array(array: Array) -> np.ndarray:
 
     Unlike `Array.numpy`, it allocates nothing on the word of a header.
     """
-    if isinstance(array, _Row) and "data" not in vars(array):
+    if _is_still_a_tensor(array):
         return to_tensor(array).cpu().numpy()
     if array.stype != _STYPE or array.dtype not in _DTYPES:
         raise ValueError("it is not a NumPy array of real numbers")
@@ -57,9 +57,13 @@ class _Row(Array):
         return Array, (self.dtype, self.shape, self.stype, self.data)
 
 
+def _is_still_a_tensor(array: Array) -> bool:
+    return isinstance(array, _Row) and "data" not in vars(array)
+
+
 def to_tensor(array: Array) -> Tensor:
     """Read it only: it may be the sender's own."""
-    if isinstance(array, _Row) and "data" not in vars(array):
+    if _is_still_a_tensor(array):
         return vars(array)["values"]
     return torch.from_numpy(from_array(array).astype(np.float32))
 

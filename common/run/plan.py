@@ -64,6 +64,12 @@ class Plan(Setup, abc.ABC):
     def portable(self) -> "PortablePlan":
         return PortablePlan(type(self), self.config, self.readings, self.folder)
 
+    def on_this_machine(self) -> "Plan":
+        """On the CPU if its GPU is not here, as on a login node."""
+        if hardware.is_here(self.device):
+            return self
+        return type(self)(self.config.replace({"device": "cpu"}))
+
     def require_unchanged(self) -> None:
         """Whatever plug-ins read for themselves must still be what was hashed."""
         for chosen in (*self._choices(), *self.channel):

@@ -98,8 +98,8 @@ class Sweep:
 
     def check(self, plan: Plan, stand_in: Task | None = None) -> Simulation:
         """Raise what the run would raise before training."""
-        if self.launcher and self.launcher.is_remote and not hardware.is_here(plan.device):
-            plan = type(plan)(plan.config.replace({"device": "cpu"}))  # on a login node
+        if self.launcher and self.launcher.is_remote:
+            plan = plan.on_this_machine()
         with exit_as_failure():
             return plan.simulation(stand_in)
 

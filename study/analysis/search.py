@@ -79,7 +79,8 @@ class Scored:
 
 def find_worst_case(search: Search, budget: int) -> Task[None]:
     """Attacks, then seats, then strengths, and last a race of the closest over further seeds."""
-    first_seat, *other_seats = search.seats(most=1 + int(_SHARE_FOR_SEATS * budget))
+    for_seats = int(_SHARE_FOR_SEATS * budget)
+    first_seat, *other_seats = search.seats(most=1 + for_seats)
     share = _SHARE_FOR_ATTACKS + (0 if other_seats else _SHARE_FOR_SEATS / 2)
     attacks = attacks_in(search)[: int(share * budget)]
     tried = yield from search.scores([attack | first_seat for attack in attacks])
@@ -87,18 +88,21 @@ def find_worst_case(search: Search, budget: int) -> Task[None]:
         raise InputError(f"No attack applies in {search.place}. Check the adversary's links.")
     budget -= len(attacks)
 
-    leaders = tried[: int(_SHARE_FOR_SEATS * (budget + len(attacks))) // max(1, len(other_seats))]
+    leaders = tried[: for_seats // max(1, len(other_seats))]
     moved = [it.changes | seat for it in leaders for seat in other_seats]
     tried = _ranked(tried, (yield from search.scores(moved)))
-    nearby = _nearby(tried[0].changes)[: max(0, budget - len(moved) - _FINALISTS)]
-    tried = _ranked(tried, (yield from search.scores(nearby)))
+    budget -= len(moved)
 
-    finalists = _finalists(search, tried)[: budget - len(moved) - len(nearby)]
+    nearby = _nearby(tried[0].changes)[: max(0, budget - _FINALISTS)]
+    tried = _ranked(tried, (yield from search.scores(nearby)))
+    budget -= len(nearby)
+
+    finalists = _finalists(search, tried)[:budget]
     runs = yield from race(
         range(len(finalists)),
         lambda number, offset: [search.trial(finalists[number], offset)],
         lambda runs: -runs[0].score,
-        budget - len(moved) - len(nearby) - len(finalists),
+        budget - len(finalists),
     )
     search.worst[MEAN] = finalists[next(iter(runs))]
     raced = [Scored(finalists[number], it.results[0].summary) for number, (it,) in runs.items()]
@@ -122,8 +126,8 @@ def find_worst_backdoor(search: Search) -> Task[None]:
 
 def worst_seat(search: Search, offset: int, most: int) -> Task[Changes]:
     """For one seed's own graph and data. Empty if all seeds have the same."""
-    seats = search.seats(most, offset)
-    if len(seats) == 1 or not varies_with_the_seed(search.plan({})):
+    seats = search.seats(most, offset) if varies_with_the_seed(search.plan({})) else []
+    if len(seats) < 2:
         return {}
     attack = without_planning(search.worst[MEAN])
     tried = yield from search.scores([attack | seat for seat in seats], offset)

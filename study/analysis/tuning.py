@@ -70,10 +70,8 @@ def open_choices(plan: Plan) -> list[Changes]:
 
 def typical_step(plan: Plan) -> float:
     """The length of an honest node's step early in plain FL, to the nearest power of two."""
-    if not hardware.is_here(plan.device):  # on a login node
-        plan = type(plan)(plan.config.replace({"device": "cpu"}))
     plain: Changes = {"aggregator": "mean", "pre": [], "strategy": "shared", "train.init_std": None}
-    plan = make_plan("fl", plan.config, CONTROL | plain)
+    plan = make_plan("fl", plan.config, CONTROL | plain).on_this_machine()
 
     def measure() -> float:
         task, lengths = plan.simulation().task, []
