@@ -127,11 +127,11 @@ class Aggregator(Stage):
         raise NotImplementedError
 
     def recall(self, inbox: Inbox) -> Tensor | None:
-        """[r, d] the steps in its memory, if any, so that a query can translate them."""
+        """[r, m, d] the steps in its memory, if any, so that a query can translate them."""
         return None
 
-    def for_queries(self) -> "Aggregator":
-        """A query only ranks candidates, so a rougher version may serve."""
+    def for_queries(self, size: int) -> "Aggregator":
+        """A query only ranks candidates, so a rougher version may serve for models of that size."""
         return self
 
 

@@ -115,7 +115,7 @@ class CenteredClipping(Aggregator):
     sees = "distances"
 
     def aggregate(self, inbox: Inbox) -> Output:
-        centre = inbox.start + self.recall(inbox)
+        centre = inbox.start + self.recall(inbox)[:, 0]
         total = torch.zeros_like(inbox.weights)
         for _ in range(self.iterations):
             weights = inbox.weights * clip_factors(inbox.distances_to(centre), self.tau)
@@ -127,7 +127,7 @@ class CenteredClipping(Aggregator):
     def recall(self, inbox: Inbox) -> Tensor:
         if inbox.last_steps is not None:
             return inbox.last_steps
-        return inbox.memory.recall("step", inbox.ids, torch.zeros_like(inbox.start[:1]))
+        return inbox.memory.recall("step", inbox.ids, torch.zeros_like(inbox.start[:1]))[:, None]
 
 
 @dataclass(kw_only=True)

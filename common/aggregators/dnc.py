@@ -1,6 +1,8 @@
 """Divide and conquer: a spectral filter on samples of the coordinates."""
 
+import dataclasses
 import math
+import sys
 from typing import Any, ClassVar
 
 import torch
@@ -31,13 +33,22 @@ class DnC(Aggregator):
     def __post_init__(self) -> None:
         self.needs = (max(2, self.iterations), 1)  # so that some input is always left
 
+    def for_queries(self, size: int) -> Aggregator:
+        if size > self.coordinates or type(self) is not DnC:
+            return self
+        whole = dataclasses.replace(self, coordinates=sys.maxsize)
+        whole.sees = "distances"
+        return whole
+
     def weigh(self, inbox: Inbox) -> Tensor:
         size, rng = inbox.pool.vectors.shape[1], stream(inbox.seed, "dnc", inbox.round)
         kept = finite = inbox.distances_to(None).isfinite()  # also outside the sample
         for _ in range(self.iterations):
-            sample = rng.choice(size, min(size, self.coordinates), replace=False)
-            gram, _ = narrowed(inbox, upload(sample, finite.device)).gram
-            kept = kept & smallest(_outlier_scores(gram, finite), inbox.n - inbox.f)
+            sampled = inbox
+            if size > self.coordinates:
+                sample = rng.choice(size, self.coordinates, replace=False)
+                sampled = narrowed(inbox, upload(sample, finite.device))
+            kept = kept & smallest(_outlier_scores(sampled.gram[0], finite), inbox.n - inbox.f)
         return kept
 
 

@@ -22,26 +22,35 @@ class FoolsGold(Aggregator):
     """
 
     reads_senders = True
+    sees = "distances"
     pairwise = True
 
     def aggregate(self, inbox: Inbox) -> Output:
-        cosines = torch.cat([_cosines_of_histories(it) for it in inbox.parts(_FLOATS_AT_ONCE)])
+        cosines = torch.cat([self._cosines(it) for it in inbox.parts(_FLOATS_AT_ONCE)])
         finite = inbox.step_lengths.isfinite()
         weights = _trust(cosines, finite) / finite.sum(1, keepdim=True).clamp_min(1)
         return inbox.shift(weights, inbox.start), weights
 
+    def recall(self, inbox: Inbox) -> Tensor:
+        if inbox.last_steps is not None:
+            return inbox.last_steps
+        sums = inbox.memory.recall("summed steps", _links(inbox), torch.zeros_like(inbox.start[:1]))
+        return sums.unflatten(0, (len(inbox.ids), -1))
 
-def _cosines_of_histories(inbox: Inbox) -> Tensor:
-    """[r, n, n] after adding this round's finite steps to what each receiver remembers."""
-    links: list[Any] = [
-        (node, sender) for node, row in zip(inbox.ids, inbox.senders, strict=True) for sender in row
-    ]
-    steps = inbox.stack() - inbox.start[:, None]
-    steps.masked_fill_(inbox.step_lengths.isinf()[:, :, None], 0)
-    sums = inbox.memory.recall("summed steps", links, torch.zeros_like(inbox.start[:1]))
-    inbox.memory.remember_copies("summed steps", links, sums.add_(steps.flatten(0, 1)))
-    exact = sums.view_as(steps).double()
-    return cosines_from(exact @ exact.mT)
+    def _cosines(self, inbox: Inbox) -> Tensor:
+        """[r, n, n] after adding this round's finite steps to what each receiver remembers."""
+        steps = inbox.stack() - inbox.start[:, None]
+        sums = steps.masked_fill_(inbox.step_lengths.isinf()[:, :, None], 0).add_(
+            self.recall(inbox)
+        )
+        inbox.memory.remember_copies("summed steps", _links(inbox), sums.flatten(0, 1))
+        exact = sums.double()
+        return cosines_from(exact @ exact.mT)
+
+
+def _links(inbox: Inbox) -> list[Any]:
+    pairs = zip(inbox.ids, inbox.senders, strict=True)
+    return [(node, sender) for node, senders in pairs for sender in senders]
 
 
 def _trust(cosines: Tensor, finite: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Inbox(Geometry):
 
     memory: NodeMemory = field(default_factory=NodeMemory)
     last_steps: Tensor | None = None
-    """[r, d] stands in for the steps in `memory` during a query in other coordinates."""
+    """[r, m, d] stands in for the steps in `memory` during a query in other coordinates."""
 
     learning_rate: float | None = None
     root_update: Tensor | None = None

@@ -45,7 +45,7 @@ class GeometricMedian(Aggregator):
                     break
         return weights[:, 0]
 
-    def for_queries(self) -> Aggregator:
+    def for_queries(self, size: int) -> Aggregator:
         return dataclasses.replace(self, max_iterations=min(self.max_iterations, _ROUGH_STEPS))
 
 
