@@ -13,8 +13,8 @@ from common.cli import display
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
+from study.analysis.candidates import SHRINKING
 from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups
-from study.analysis.tuning import SHRINKING
 
 RULES = [
     "scclip",

@@ -147,7 +147,7 @@ def _forecast(searches: list[Search], options: Options, sweep: Sweep) -> str:
     runs = seconds = 0.0
     for search in searches:
         choices = len(open_choices(search.plan(CONTROL))) if options.tune else 1
-        tuning = 6 * choices if choices > 1 else 0
+        tuning = 3 * (1 + len(USUAL_THREATS)) // 2 * choices if choices > 1 else 0
         count = tuning + options.budget + 15 + 4 * options.seeds  # with backdoors and breaking
         sample = [search.trial(attack) for attack in attacks_in(search)[:9]]
         runs, seconds = runs + count, seconds + count * sweep.seconds_for(sample) / len(sample)

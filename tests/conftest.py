@@ -42,6 +42,13 @@ def digits(tmp_path_factory):
     return path
 
 
+def measured_in(folder):
+    """metrics.csv without its last column, the seconds: the only one that a rerun changes."""
+    lines = (folder / "metrics.csv").read_text(encoding="utf-8").splitlines()
+    assert lines[0].endswith(",seconds")
+    return [line.rpartition(",")[0] for line in lines]
+
+
 class Run:
     """A simulation and its state, to play by hand. Nothing is stored."""
 

@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from common.attacks.aim import Aim
-from common.attacks.base import Attack, Predict, Scene, View
+from common.attacks.base import Attack, Predict, Repertoire, Scene, View
 from common.attacks.poisoning import LabelFlip
 from common.attacks.probe import Probe
 from common.attacks.statistical import IPM
@@ -43,25 +43,32 @@ class Adaptive(Attack):
     """The factor on the logits in the smooth score that it aims at."""
     shrinking: NonNegative = 0.0
     """How much of the aim goes to erasing what is learnt."""
-    memory: Count = 200
-    """The rounds over which a lasting aim forgets. A network that changes fast needs fewer."""
+    memory: Count | None = None
+    """The rounds over which a lasting aim forgets: 200, or 4 with hidden layers, unless set."""
     effort: Annotated[int, Field(ge=1, le=64)] = 1
     """Times as many examples behind a lasting aim, which makes it truer and slower."""
     pairwise = True
+    _repertoire = None
 
     @property
     def queries_rule(self) -> bool:
         return True
 
+    @property
+    def repertoire(self) -> Repertoire | None:
+        return self._repertoire
+
     def prepare(self, scene: Scene) -> None:
         self._target = target_model(self.target, scene)[None]
-        self._aims = Aim(scene, self.sharpness, self.shrinking, self.memory, self.effort)
+        # With hidden layers, the directions in which a push lasts change within a few rounds.
+        memory = self.memory or (4 if _has_hidden_layers(scene) else 200)
+        self._aims = Aim(scene, self.sharpness, self.shrinking, memory, self.effort)
         self._mode = None if scene.wiring.has_server else FiedlerMode(scene.wiring)
         self.personal = self.goal == "isolate"
-        if self.goal == "degrade" and self.horizon != 1 and type(self) is Adaptive:
-            self._prepare_policies(scene)
+        plans = self.goal == "degrade" and self.horizon != 1 and type(self) is Adaptive
+        self._repertoire = self._prepared_policies(scene) if plans else None
 
-    def _prepare_policies(self, scene: Scene) -> None:
+    def _prepared_policies(self, scene: Scene) -> Repertoire:
         def search(**changes: Any) -> Attack:
             return dataclasses.replace(self, horizon=1, **changes)
 
@@ -75,11 +82,16 @@ class Adaptive(Attack):
             "state_override": StateOverride(),
             "isolation": Isolation(),
         }
+        finishers = ["search"]
+        if _has_hidden_layers(scene):
+            policies["search"] = search(effort=max(3, self.effort))  # noise can avert a collapse
+            policies["sharp search"] = search(sharpness=2.5 * self.sharpness)
+            finishers.append("sharp search")
         if scene.wiring.has_server:
             policies = {name: it for name, it in policies.items() if it.has_fl_form}
         for policy in policies.values():
             policy.prepare(scene)
-        vars(self).update(policies=policies, finishers=["search"])
+        return Repertoire(policies, finishers, self.horizon)
 
     def forge(self, view: View) -> Tensor:
         honest = view.honest
@@ -117,6 +129,10 @@ class Adaptive(Attack):
         if self.goal != "degrade":
             return self._target
         return self._aims.lasting(view) if self.aim == "lasting" else self._aims.immediate(view)
+
+
+def _has_hidden_layers(scene: Scene) -> bool:
+    return len(scene.model.layout.names) > 2
 
 
 class _Search:

@@ -88,10 +88,6 @@ class Adversary:
             self.beliefs.replay(memory["beliefs"], believed, messages)
         return self._in_format(_addressed(forged, faced, now.wiring), now.wiring, exchange)
 
-    def policy_in(self, memory: AdversaryMemory) -> str:
-        """The one that it last chose."""
-        return next(reversed(memory["policies"].values()), next(iter(self.attack.policies)))
-
     def as_known(self, exchange: Exchange, of_models: AdversaryMemory) -> Exchange:
         """A local adversary takes trackers for steps from the models that it believes in."""
         if self.beliefs is None or exchange.models is None:
@@ -153,8 +149,8 @@ class Adversary:
     ) -> list[Forged]:
         pool, forged = Pool(honest.vectors), []
         attack = self.attack
-        if memory["policies"]:
-            attack = attack.policies[self.policy_in(memory)]
+        if attack.repertoire:
+            attack = attack.repertoire.policies[attack.repertoire.followed(memory["policies"])]
         for group, acting in self._calls(attack, honest.wiring):
             part = acting.honest_part
             if self.defence:

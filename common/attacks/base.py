@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -139,6 +139,20 @@ class View:
         )
 
 
+class Repertoire(NamedTuple):
+    """The attacks among which an adversary chooses, by playing them forward."""
+
+    policies: Mapping[str, "Attack"]
+    """By name. The first is the usual one."""
+    finishers: Sequence[str]
+    """Those that it may also switch to for the last rounds."""
+    horizon: int | None
+
+    def followed(self, choices: dict[int, str]) -> str:
+        """The last of the choices by round, or else the usual one."""
+        return next(reversed(choices.values()), next(iter(self.policies)))
+
+
 @dataclass(kw_only=True, config={"extra": "forbid"})
 class Attack:
     has_fl_form = True
@@ -150,10 +164,6 @@ class Attack:
     """In DL, an honest input without weight makes no difference to it."""
     note = ""
     """Shown in the run's header."""
-    policies: ClassVar[Mapping[str, "Attack"]] = {}
-    """By name, the attacks among which it chooses by playing them forward. The first is usual."""
-    finishers: ClassVar[Sequence[str]] = ()
-    """The policies that it may also switch to for the last rounds."""
 
     def __init_subclass__(cls) -> None:
         reset_declarations(cls, Attack, "personal", "by_weight")
@@ -168,6 +178,11 @@ class Attack:
     @property
     def queries_rule(self) -> bool:
         return False
+
+    @property
+    def repertoire(self) -> Repertoire | None:
+        """Once prepared, for an attack that plans ahead."""
+        return None
 
     def prepare(self, scene: Scene) -> None:
         """Check that the attack is possible, and compute what does not change."""

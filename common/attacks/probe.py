@@ -48,22 +48,21 @@ class Probe:
         if replica is None:
             raise ValueError("This attack queries the aggregator, so it works only within a run.")
         self._honest, self._group = honest, replica.group
-        self._defence = dataclasses.replace(
-            replica.defence, rule=replica.defence.rule.for_queries()
-        )
+        rule = replica.defence.rule.for_queries(honest.pool.vectors.shape[1])
+        self._defence = dataclasses.replace(replica.defence, rule=rule)
 
         # Whatever else the rule measures from must be expressed in the small space too.
         anchors = {"starts": honest.start, "root_update": honest.root_update}
         if honest.own_column is None:
             anchors = {"starts": honest.start, "centres": honest.own} | anchors
-        last_steps = replica.defence.rule.recall(honest)
+        last_steps = rule.recall(dataclasses.replace(honest, sender_ids=replica.group.senders))
 
         basis = _Basis(honest)
         at_points = [basis.add_point(point) for point in points]
         at_known = {name: basis.add_point(it) for name, it in anchors.items() if it is not None}
         at_directions = [basis.add_direction(direction) for direction in directions]
-        if last_steps is not None:
-            at_known["last_steps"] = basis.add_direction(last_steps)
+        remembered = () if last_steps is None else last_steps.unbind(1)
+        at_steps = [basis.add_direction(step) for step in remembered]
         self._basis, mixes = basis.finish()
 
         def for_each_receiver(position: int) -> Tensor:
@@ -79,6 +78,7 @@ class Probe:
         self._coordinates = self._embed(columns)
         self.honest_inputs = self.locate(self.inputs)
         """[r, n, m] in the small space."""
+        self._last_steps = self.locate(mixes[at_steps]) if at_steps else None
 
     def locate(self, mixes: Tensor) -> Tensor:
         """[r, candidates, m] in the small space."""
@@ -116,6 +116,8 @@ class Probe:
         owners = upload(owner, device)
         own_column = None if group.own_column is None else group.own_column[owners]
         known: dict[str, Any] = {"starts": None, "centres": None}
+        if self._last_steps is not None:
+            known["last_steps"] = self._last_steps_in(group)[owners]
         if self._defence.personal:
             located = self.locate(torch.stack(list(self._known.values()), 1))[owners]
             known |= dict(zip(self._known, located.unbind(1), strict=True))
@@ -135,6 +137,13 @@ class Probe:
             **known,
         )
         return self._defence.apply(inbox, group.byzantine[owners]).models.view(candidates.shape)
+
+    def _last_steps_in(self, group: Group) -> Tensor:
+        """A rule that reads senders remembers one for each, and the group may lack some."""
+        assert self._last_steps is not None
+        if group is self._group or not self._defence.rule.reads_senders:
+            return self._last_steps
+        return self._last_steps[self._group.byzantine == 0].unflatten(0, (len(group.ids), -1))
 
     def _embed(self, columns: int) -> Tensor:
         """[r, k, m] the k vectors in the small space."""

@@ -1,6 +1,7 @@
 """Scores of each honest node's own model."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,26 +41,26 @@ def _predictions(
     return {row: torch.cat([next(parts) for _ in batches]) for row in dict.fromkeys(firsts)}, firsts
 
 
+class Scores(NamedTuple):
+    by_node: list[dict[str, float]]
+    fold_offsets: list[float]
+    """What an interval needs to know of the sample, where it was asked for."""
+
+
 def score(
     model: FlatModel,
     rows: Tensor,
     data: Split,
     sites: list[int] | None,
     step: int,
-    fold_offsets: list[float] | None = None,
-) -> list[dict]:
-    """Each row's scores. With `sites`, also its score on the examples of its own site.
-
-    `fold_offsets`, if given, is filled with what an interval needs to know of the sample.
-    """
+    with_folds: bool = False,
+) -> Scores:
+    """With `sites`, each row also gets its score on the examples of its own site."""
     distinct, positions = _predictions(model, rows, data.inputs, step)
     finite = rows.sum(1).isfinite().tolist()
     distinct = {row: it if finite[row] else it * math.nan for row, it in distinct.items()}
     shared = {row: model.objective.scores(it, data.labels) for row, it in distinct.items()}
     scores = [dict(shared[row]) for row in positions]
-    if fold_offsets is not None and len(data) > 1:
-        predictions = [distinct[row] for row in positions]
-        fold_offsets[:] = _fold_offsets(model.objective, predictions, data.labels)
     for own_scores, row, site in zip(scores, positions, sites or (), strict=False):
         at_site = data.sites == site
         local = (
@@ -70,7 +71,10 @@ def score(
         for key in ("accuracy", "score"):
             if key in own_scores:
                 own_scores[f"site_{key}"] = local.get(key, math.nan)
-    return scores
+    if not with_folds or len(data) < 2:
+        return Scores(scores, [])
+    predictions = [distinct[row] for row in positions]
+    return Scores(scores, _fold_offsets(model.objective, predictions, data.labels))
 
 
 def _fold_offsets(objective: Objective, predictions: list[Tensor], labels: Tensor) -> list[float]:

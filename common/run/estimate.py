@@ -13,7 +13,7 @@ from common.store.results import SCORED
 
 _TIMED_RUNS_PER_KIND = 3
 _TIMED_ROUNDS = 7
-_WITH_PLANNING = 2.5
+_WITH_PLANNING = 2.5  # times the rounds of the same attack without it
 
 
 def duration(seconds: float) -> str:
@@ -57,6 +57,6 @@ def _estimate_one(plan: Plan) -> float:
     evaluations = (config.rounds - 1) // plan.settings["eval"]["every"]
     sampled = evaluations * min(1, config.eval.samples / examples)
     further_rounds = (config.rounds - rounds) * summary["ms_per_round"] / 1e3
-    if plan.settings["attack"]["name"] == "adaptive" and plan.settings["attack"]["horizon"] != 1:
+    if short.simulation().plan_ahead:
         further_rounds *= _WITH_PLANNING  # for which so few rounds leave no room
     return seconds + further_rounds + sampled * summary["seconds_evaluating"]

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from common.aggregators.defence import Defence
 from common.attacks.adversary import Adversary
+from common.attacks.base import Repertoire
 from common.compute.memory import require_memory
 from common.data import Split
 from common.learning import evaluation
@@ -23,7 +24,7 @@ MEMORY_FACTOR = 4
 """Over a run that does not plan, as each policy has its own models and momentum."""
 _SHORTEST_HORIZON = 8
 _LAST_STRETCH = 1 / 8  # of the attack's rounds, for which it plans anew: to strike late
-_STAGES = [(1 / 4, 1, 3), (1 / 2, 1, 2), (1.0, 0, 0)]
+_STAGES = [(1 / 8, 1, 3), (3 / 8, 1, 1), (3 / 4, 0, 0)]
 """How far of the horizon the policies are played, and how many searches and others then stay in."""
 _FAR, _SURPRISE = 0.1, 0.05  # in score: above the leader, and above the forecast
 _SCORED_EXAMPLES = 500
@@ -34,12 +35,13 @@ class Lookahead:
     """The copy has the adversary's knowledge, and its own draws of batches, absences and graphs."""
 
     adversary: Adversary
+    repertoire: Repertoire
     imagined: Simulation
 
     @classmethod
     def of(cls, real: Simulation, copy_of_defence: Defence) -> "Lookahead":
         task, adversary = real.task, real.adversary
-        assert adversary is not None
+        assert adversary and adversary.attack.repertoire
         require_memory(
             task.bytes_needed * MEMORY_FACTOR,
             task.model.device,
@@ -65,22 +67,23 @@ class Lookahead:
                 adversary, schedule=schedule, faced=faced, omniscient=True, beliefs=None
             ),
         )
-        return cls(adversary, imagined)
+        return cls(adversary, adversary.attack.repertoire, imagined)
 
     def __call__(self, state: State) -> None:
         """Notes the policy to follow in the adversary's memory, if it is time to plan."""
-        config, attack = self.imagined.task.config, self.adversary.attack
+        config, repertoire = self.imagined.task.config, self.repertoire
         memory, first = state.tracks[0].adversary, config.adversary.start
-        horizon = getattr(attack, "horizon", None) or max(config.rounds, _SHORTEST_HORIZON)
+        horizon = repertoire.horizon or max(config.rounds, _SHORTEST_HORIZON)
         finale = config.rounds - round(_LAST_STRETCH * (config.rounds - first))
         end = min(config.rounds, state.round + horizon)
         if state.round < first or end - state.round < min(horizon, _SHORTEST_HORIZON):
             return
         if state.round == finale and horizon > config.rounds - finale:
-            policies = list(dict.fromkeys([self.adversary.policy_in(memory), *attack.finishers]))
+            followed = repertoire.followed(memory["policies"])
+            policies = list(dict.fromkeys([followed, *repertoire.finishers]))
             stages = _STAGES[-1:]
         elif (state.round - first) % horizon == 0 or self._is_disappointed(state):
-            policies, stages = list(attack.policies), _STAGES
+            policies, stages = list(repertoire.policies), _STAGES
         else:
             return
         if len(policies) > 1:
@@ -108,7 +111,7 @@ class Lookahead:
             now = scores[until] = {policy: self._score(it) for policy, it in states.items()}
             leader = min(now, key=now.__getitem__)
             close = [it for it in sorted(now, key=now.__getitem__) if now[it] < now[leader] + _FAR]
-            searches = [it for it in close if self.adversary.attack.policies[it].queries_rule]
+            searches = [it for it in close if self.repertoire.policies[it].queries_rule]
             others = [it for it in close if it not in searches]
             kept = searches[:searches_kept] + others[:others_kept]
             if len(scores) == 1 and policies[0] not in kept:  # the usual one is a slow starter
@@ -142,7 +145,7 @@ class Lookahead:
         task = self.imagined.task
         step = state.round * task.steps_per_round
         scores = evaluation.score(task.model, state.models, self._sample, None, step)
-        return statistics.fmean(row["score"] for row in scores)
+        return statistics.fmean(row["score"] for row in scores.by_node)
 
     @cached_property
     def _sample(self) -> Split:

@@ -16,6 +16,7 @@ import safetensors.torch
 from common.catalog import is_plain
 from common.compute import hardware
 from common.config import Config
+from common.data.delimited import csv_text, table_of
 from common.errors import NotApplicable, exit_as_failure
 from common.files import StorageError, json_text, plain
 from common.inputs import Changed
@@ -27,6 +28,7 @@ from common.run.simulation import Simulation
 from common.run.state import State
 from common.store import checkpoint
 from common.store.results import (
+    CURVE_END,
     DESCRIPTION,
     SCORED,
     Damaged,
@@ -116,7 +118,8 @@ def _whole_result(plan: Plan) -> Result | None:
     models = models if plan.config.save_models else []
     if not all(name in result.summary["checksums"] for name in models):
         return None
-    require_whole(result, ["config.yaml", "run.json", *models])
+    curve_end = result.summary["checksums"].keys() & {CURVE_END}
+    require_whole(result, ["config.yaml", "run.json", *curve_end, *models])
     return result
 
 
@@ -167,10 +170,8 @@ class _Loop:
             raise
         edges = self._simulation.schedule[state.round - 1].wiring.edges
         facts = {"edges": edges, "hardware": hardware.describe(plan.device)}
-        models = self._model_files() if plan.config.save_models else ()
-        result = _store(
-            plan, self._recorder.summary(state), facts, self._recorder.history.rows, models
-        )
+        summary, rows = self._recorder.summary(state), self._recorder.history.rows
+        result = _store(plan, summary, facts, rows, self._further_files())
         for leftover in (self._checkpoint, *plan.folder.glob(".*.partial")):
             leftover.unlink(missing_ok=True)
         if self._signals:
@@ -208,7 +209,11 @@ class _Loop:
             if timed:
                 clock = time.perf_counter()
 
-    def _model_files(self) -> Iterator[tuple[str, bytes]]:
+    def _further_files(self) -> Iterator[tuple[str, bytes]]:
+        if rows := self._recorder.history.curve_end:
+            yield CURVE_END, csv_text(table_of(rows)).encode()
+        if not self._plan.config.save_models:
+            return
         model = self._simulation.task.model
         steps = self._state.round * self._simulation.task.steps_per_round
         for name, row in zip(self._plan.roster.honest_names, self._state.models, strict=True):

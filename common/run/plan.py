@@ -100,7 +100,7 @@ class Plan(Setup, abc.ABC):
             self._require_inputs(defence, schedule)
             adversary = self._new_adversary(task, schedule) if self.attacked else None
             simulation = self._simulation(task, schedule, self._new_channel(), defence, adversary)
-            if not (adversary and adversary.attack.policies) or self.config.adversary.server:
+            if not (adversary and adversary.attack.repertoire) or self.config.adversary.server:
                 return simulation  # a malicious server gets its way in any one round
             copy = self._new_defence(task, schedule, guessed=not adversary.omniscient)
             return dataclasses.replace(simulation, plan_ahead=Lookahead.of(simulation, copy))

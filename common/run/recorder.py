@@ -21,7 +21,10 @@ from common.run.simulation import Simulation
 from common.run.state import State
 from common.streams import stratified, stream
 
-_NOT_AVERAGED = ("round", "node", "score", "accuracy", "site_score", "site_accuracy", "bytes")
+_NOT_AVERAGED = (
+    *("round", "node", "bytes", "seconds"),
+    *("score", "accuracy", "site_score", "site_accuracy"),
+)
 
 
 @dataclass
@@ -30,6 +33,8 @@ class History:
 
     rows: list[dict[str, Any]] = field(default_factory=list)
     """Of metrics.csv."""
+    curve_end: list[dict[str, Any]] = field(default_factory=list)
+    """The last rows again, on the sample that the earlier ones used."""
     round_seconds: list[float] = field(default_factory=list)
     evaluation_seconds: float = 0.0
     accepted: Any = 0.0
@@ -78,9 +83,26 @@ class Recorder:
             lowered |= {names[node]: min(f, lowered.get(names[node], f)) for node in group.ids}
 
     def evaluate(self, state: State) -> list[dict[str, Any]]:
+        plan, history = self._plan, self.history
+        is_last = state.round == plan.config.rounds
+        if is_last and history.rows and len(self._sample) < len(self._held_out):
+            history.curve_end, _ = self._measure(state, self._sample)
+        data = self._held_out if is_last else self._sample
+        is_reported = is_last and plan.config.eval.split == "test"
+        rows, history.fold_offsets = self._measure(state, data, with_folds=is_reported)
+        history.accepted, history.accepted_rounds = 0.0, 0
+        diverged = [rank for rank, row in enumerate(rows) if math.isnan(row["loss"])]
+        if diverged and not history.why_diverged:
+            history.why_diverged = self._why_diverged(state, diverged[0])
+        history.rows += rows
+        return rows
+
+    def _measure(
+        self, state: State, data: Split, with_folds: bool = False
+    ) -> tuple[list[dict[str, Any]], list[float]]:
+        """One row a node, and the offsets of the folds."""
         plan, history, models = self._plan, self.history, state.models
         model, adversary = self._simulation.task.model, self._simulation.adversary
-        data = self._held_out if state.round == plan.config.rounds else self._sample
         steps = state.round * self._simulation.task.steps_per_round
         columns = {
             "consensus_distance": evaluation.consensus_distances(models),
@@ -93,23 +115,17 @@ class Recorder:
             if history.accepted_rounds:
                 mean = history.accepted / history.accepted_rounds
                 columns["byzantine_weight"] = mean.expand(len(models)).tolist()
-        history.accepted, history.accepted_rounds = 0.0, 0
         sites = [plan.site_of(node) for node in plan.roster.honest] if plan.data.sites else None
-        is_reported = data is self._held_out and plan.config.eval.split == "test"
-        offsets = history.fold_offsets if is_reported else None
-        scores = evaluation.score(model, models, data, sites, steps, offsets)
+        scores = evaluation.score(model, models, data, sites, steps, with_folds)
         model.require_constants()
-        diverged = [rank for rank, row in enumerate(scores) if math.isnan(row["loss"])]
-        if diverged and not history.why_diverged:
-            history.why_diverged = self._why_diverged(state, diverged[0])
+        so_far = {"bytes": int(state.bytes_sent.sum()), "seconds": sum(history.round_seconds)}
         rows = [
-            {"round": state.round, "node": name, **scores[rank]}
+            {"round": state.round, "node": name, **scores.by_node[rank]}
             | {key: values[rank] for key, values in columns.items()}
-            | {"bytes": int(state.bytes_sent.sum())}
+            | so_far
             for rank, name in enumerate(plan.roster.honest_names)
         ]
-        history.rows += rows
-        return rows
+        return rows, scores.fold_offsets
 
     def beyond_recovery(self, state: State) -> bool:
         """No finite model is left, so that further rounds would change nothing."""

@@ -25,6 +25,8 @@ from common.store.results import Result
 
 log = logging.getLogger("fldl")
 
+Finish = Callable[[Plan, Result], None]
+
 
 class DryRun(Exception):
     """Ends a command once its work has been counted."""
@@ -82,9 +84,11 @@ class Sweep:
                     log.error("%s failed:\n%s", result.folder.name, result.summary["traceback"])
                 progress.finish(plan, result)
 
-            launched = [Shift(list(missing), 1, 1)] if self.launcher and missing else []
-            for shift in launched or share_out(missing, self.workers):
-                self._run_shift(shift, progress.advance, finish)
+            if not self.launcher:
+                for shift in share_out(missing, self.workers):
+                    _run_shift(shift, progress.advance, finish)
+            elif missing:
+                _launch(self.launcher, list(missing), finish)
         return [results[plan.folder] for plan in plans]
 
     def run_or_raise(self, plans: Sequence[Plan], title: str = "Sweep") -> list[Result]:
@@ -130,30 +134,36 @@ class Sweep:
                 seconds += estimate_seconds(plans) / workers
         return seconds
 
-    def _run_shift(
-        self,
-        shift: Shift,
-        advance: Callable[[Plan, int], None],
-        finish: Callable[[Plan, Result], None],
-    ) -> None:
-        plans, workers, threads = shift
-        cells = [functools.partial(_run_cell, plan.portable()) for plan in plans]
-        on_gpu = any(plan.device.type == "cuda" for plan in plans)
 
-        def on_round(cell: int, round: int, _: float | None = None) -> None:
-            advance(plans[cell], round)
+def _run_shift(shift: Shift, advance: Callable[[Plan, int], None], finish: Finish) -> None:
+    plans, workers, threads = shift
 
-        def on_done(cell: int, outcome: dict[str, Any]) -> None:
-            finish(plans[cell], _result_of(plans[cell], outcome))
+    def on_round(cell: int, round: int, _: float | None = None) -> None:
+        advance(plans[cell], round)
 
-        if self.launcher:
-            return self.launcher.launch(cells, plans[0].folder.parent, on_gpu, on_done)
-        if workers > 1:
-            gpus = torch.cuda.device_count() if on_gpu else 0
-            return run_in_processes(cells, workers, threads, gpus, on_round, on_done)
-        with hardware.threads_limited(threads, in_all=True):
-            for cell, plan in enumerate(plans):
-                finish(plan, loop.run(plan, functools.partial(on_round, cell), in_sweep=True))
+    if workers > 1:
+        gpus = torch.cuda.device_count() if _on_gpu(plans) else 0
+        run_in_processes(_cells(plans), workers, threads, gpus, on_round, _on_done(plans, finish))
+        return
+    with hardware.threads_limited(threads, in_all=True):
+        for cell, plan in enumerate(plans):
+            finish(plan, loop.run(plan, functools.partial(on_round, cell), in_sweep=True))
+
+
+def _launch(launcher: Launcher, plans: list[Plan], finish: Finish) -> None:
+    launcher.launch(_cells(plans), plans[0].folder.parent, _on_gpu(plans), _on_done(plans, finish))
+
+
+def _cells(plans: list[Plan]) -> list[Cell]:
+    return [functools.partial(_run_cell, plan.portable()) for plan in plans]
+
+
+def _on_gpu(plans: list[Plan]) -> bool:
+    return any(plan.device.type == "cuda" for plan in plans)
+
+
+def _on_done(plans: list[Plan], finish: Finish) -> OnDone:
+    return lambda cell, outcome: finish(plans[cell], _result_of(plans[cell], outcome))
 
 
 def raise_on_failures(results: Sequence[Result]) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 DESCRIPTION = "models/description.json"
+CURVE_END = "curve_end.csv"
 SCORED = ("finished", "diverged")
 _LONGEST_NAME = 230  # file systems allow 255 bytes
 _LIBRARIES = ("fldl-bench", "torch", "torchvision", "flwr", "hydra-core", "numpy", "networkx")
@@ -56,10 +57,20 @@ class Result:
     @property
     def rows(self) -> list[dict[str, Any]]:
         """metrics.csv, with node names as text."""
-        if self.status not in SCORED:
-            return []
+        return self._rows_in("metrics.csv") if self.status in SCORED else []
+
+    @property
+    def curve(self) -> list[dict[str, Any]]:
+        """Those rows, but all on the same examples: the last round's too are on the sample."""
+        if CURVE_END not in self.summary["checksums"]:
+            return self.rows
+        require_whole(self, [CURVE_END])
+        end = self._rows_in(CURVE_END)
+        return self.rows[: -len(end)] + end
+
+    def _rows_in(self, name: str) -> list[dict[str, Any]]:
         kinds: dict[str, Any] = {"round": int, "node": from_text}
-        with (self.folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
+        with (self.folder / name).open(encoding="utf-8", newline="") as file:
             rows = [
                 {key: kinds.get(key, float)(cell or "nan") for key, cell in row.items()}
                 for row in csv.DictReader(file)
@@ -128,7 +139,7 @@ def write_result(
     config: dict[str, Any],
     run: dict[str, Any],
     rows: Sequence[dict[str, Any]] = (),
-    models: Iterable[tuple[str, bytes]] = (),
+    further_files: Iterable[tuple[str, bytes]] = (),
 ) -> Result:
     """summary.json comes last: a folder without one holds no result."""
     # The edges can be millions, too many for `plain` and for a line each.
@@ -146,7 +157,7 @@ def write_result(
         ).encode(),
         "run.json": run_text.encode(),
     }
-    for name, content in itertools.chain(texts.items(), models):
+    for name, content in itertools.chain(texts.items(), further_files):
         write_atomically(folder / name, content)
         summary["checksums"][name] = digest_of([content])
     write_json(folder / "summary.json", summary)

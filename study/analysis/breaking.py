@@ -1,11 +1,11 @@
 """The fewest Byzantine nodes that break a rule."""
 
 from common.errors import InputError
+from study.analysis.candidates import ONE_STEP, without_planning
 from study.analysis.runs import Changes
-from study.analysis.search import MEAN, Search, control_of, without_planning
+from study.analysis.search import MEAN, Search, control_of
 from study.analysis.seats import grown_from
 from study.analysis.tasks import Task, runs_of
-from study.analysis.tuning import ONE_STEP
 from study.analysis.verdicts import is_broken
 
 

@@ -20,11 +20,13 @@ def race(
     plans_of: Callable[[Key, int], list[Plan]],
     merit: Callable[[list[Runs]], np.ndarray],
     budget: int,
+    seeds_for_all: int = 1,
 ) -> Task[dict[Key, list[Runs]]]:
     """Each candidate's runs, the winner first. Those that are not applicable are left out.
 
     `plans_of` gives a candidate's plans for an offset from the seed, and `merit` their worth by
-    seed. After the first seed, it makes at most `budget` runs.
+    seed. After the first seed, it makes at most `budget` runs, and drops none for being behind
+    until all have had `seeds_for_all`.
     """
     runs: dict[Key, list[Runs]] = {}
     close = list(candidates)
@@ -42,15 +44,17 @@ def race(
         if not merits:
             break
         affordable = budget // len(groups[close[0]])
-        close = _close_to_the_leader(merits)[: max(1, affordable)]
+        ranked = sorted(merits, key=lambda key: -merits[key].mean())
+        close = ranked if seed + 1 < seeds_for_all else _close_to_the_leader(ranked, merits)
+        close = close[: max(1, affordable)]
         if len(close) == 1:
             break
     return {key: runs[key] for key in dict.fromkeys([*close, *runs]) if key in runs}
 
 
-def _close_to_the_leader(merits: dict[Key, np.ndarray]) -> list[Key]:
+def _close_to_the_leader(ranked: list[Key], merits: dict[Key, np.ndarray]) -> list[Key]:
     """The leader, and then those that further seeds could put clearly above it."""
-    leader, *others = sorted(merits, key=lambda key: -merits[key].mean())
+    leader, *others = ranked
 
     def could_lead(key: Key) -> bool:
         deficits = merits[leader] - merits[key]

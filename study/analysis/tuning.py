@@ -14,18 +14,13 @@ from common.config import Choice, Config
 from common.errors import InputError, unknown
 from common.inputs import once
 from common.run.plan import Plan
+from study.analysis.candidates import FORGETFUL, PATIENT, SHARP, SHRINKING
 from study.analysis.racing import race
 from study.analysis.runs import CONTROL, Changes, Runs, make_plan, trial
 from study.analysis.tasks import Task
 
-ONE_STEP = {"name": "adaptive", "horizon": 1}
-SHRINKING = ONE_STEP | {"aim": "immediate", "shrinking": 0.4}
-FORGETFUL = ONE_STEP | {"memory": 8}
 USUAL_THREATS: list[Changes] = [
-    {"attack": ONE_STEP, "epsilon": None},
-    {"attack": SHRINKING, "epsilon": None},
-    {"attack": FORGETFUL, "epsilon": None},
-    {"attack": "ipm", "epsilon": None},
+    {"attack": attack, "epsilon": None} for attack in (PATIENT, SHRINKING, FORGETFUL, SHARP, "ipm")
 ]
 _MEASURED_ROUNDS = 20
 

@@ -7,7 +7,8 @@ import pytest
 from common.run.sweep import Sweep
 from study import load_results
 from study.analysis.breaking import find_breaking_point
-from study.analysis.search import Search, find_worst_case, without_planning, worst_seat
+from study.analysis.candidates import without_planning
+from study.analysis.search import Search, find_worst_case, worst_seat
 from study.analysis.tasks import perform
 from study.report import report
 from study.stress import stress

@@ -30,6 +30,16 @@ def test_a_query_in_the_small_space_predicts_the_real_rule(tiny, rule, setting):
     assert_close(predictions[-1].float(), real, rtol=0.01, atol=1e-5)
 
 
+@pytest.mark.parametrize("rule", ["foolsgold", "dnc"])
+def test_a_search_in_the_small_space_finds_the_strength_that_full_vectors_give(tiny, rule):
+    class OnFullVectors(AGGREGATORS.builtins[rule]):
+        sees = "vectors"
+
+    settings = {"attack": "ipm", "epsilon": "search", "topology": "torus", "rounds": 3}
+    small, full = (tiny.models("dl", aggregator=it, **settings) for it in (rule, OnFullVectors))
+    assert_close(small, full, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("setting", ["fl", "dl"])
 def test_under_the_mean_it_reaches_its_goal_at_once(tiny, setting):
     settings = {"attack": "adaptive", "rounds": 1}
@@ -80,7 +90,7 @@ def test_it_degrades_a_rule_more_than_the_usual_attacks(tiny, rule):
         *(
             {"aggregator": rule}
             for rule in AGGREGATORS.builtins
-            if rule not in ("geometric_median", "caf", "signguard", "flame")
+            if rule not in ("geometric_median", "caf", "signguard")
         ),
     ],
     ids=str,

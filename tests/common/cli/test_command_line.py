@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from common.cli.overrides import as_overrides, parse
-from tests.conftest import ROOT
+from tests.conftest import ROOT, measured_in
 
 
 def only_folder(tiny):
@@ -77,9 +77,7 @@ def test_the_stored_config_reruns_it(cli, tiny, setting, tmp_path):
     again = cli(f"{setting}.main", "--config-dir", result.folder, "--config-name", "config")
     assert f"Reused result: {result.folder}" in again.out
     cli(f"{setting}.main", "-cd", result.folder, "-cn", "config", f"out={tmp_path / 'other'}")
-    assert (tmp_path / "other" / result.folder.name / "metrics.csv").read_text() == (
-        result.folder / "metrics.csv"
-    ).read_text()
+    assert measured_in(tmp_path / "other" / result.folder.name) == measured_in(result.folder)
 
 
 def test_a_stored_name_is_not_interpolated(cli, tiny):

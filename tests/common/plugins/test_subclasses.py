@@ -12,6 +12,7 @@ from examples import rules, subclasses
 from fl import RobustStrategy
 from tests.cases.subclasses import KeepOwn, Ramp
 from tests.common.store.test_store import stop_after
+from tests.conftest import measured_in
 
 
 class KrumThenOwn(Krum):
@@ -77,7 +78,7 @@ def test_attributes_survive_a_checkpoint(tiny, tmp_path, setting, settings):
     played = []
     resumed = loop.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
     assert played == [4, 5]
-    assert resumed.summary["metrics_checksum"] == unbroken.summary["metrics_checksum"]
+    assert measured_in(resumed.folder) == measured_in(unbroken.folder)
 
 
 def test_an_attack_reports_from_its_attributes_as_they_are_now(tiny):

@@ -15,12 +15,13 @@ from common.run import loop, processes, sharing
 from common.run.demand import Demand
 from common.run.sharing import share_out
 from common.run.sweep import Progress, Sweep
+from tests.conftest import measured_in
 
 pytestmark = pytest.mark.threaded
 
 
-def checksums(results):
-    return [result.summary["metrics_checksum"] for result in results]
+def measurements(results):
+    return [measured_in(result.folder) for result in results]
 
 
 def mixed_plans(tiny, out):
@@ -38,7 +39,7 @@ def test_workers_give_the_numbers_of_single_runs(tiny, tmp_path, monkeypatch, fo
     if not forks:
         monkeypatch.setattr(processes, "can_fork", lambda: False)
     together = Sweep().run(mixed_plans(tiny, tmp_path / "together"))
-    assert checksums(together) == checksums(alone)
+    assert measurements(together) == measurements(alone)
     assert not psutil.Process().children() or not forks
 
 

@@ -17,7 +17,7 @@ from common.run import loop
 from common.store import checkpoint
 from common.store.results import read_result
 from study import load_results
-from tests.conftest import ROOT
+from tests.conftest import ROOT, measured_in
 
 
 def test_keys_that_do_not_apply_stay_out_of_the_identity(tiny):
@@ -154,7 +154,7 @@ def test_a_resumed_run_ends_with_the_numbers_of_an_unbroken_one(tiny, tmp_path, 
     played = []
     resumed = loop.run(tiny.plan(setting, **settings), lambda done, _: played.append(done))
     assert played == [4, 5, 6]
-    assert resumed.summary["metrics_checksum"] == unbroken.summary["metrics_checksum"]
+    assert measured_in(resumed.folder) == measured_in(unbroken.folder)
     for key in ("bytes_total", "share_lost", "rounds_short"):
         assert resumed.summary[key] == unbroken.summary[key]
     assert not list(resumed.folder.glob("checkpoint*"))
@@ -199,7 +199,8 @@ def test_after_a_signal_the_same_command_resumes(cli, tiny, tmp_path, setting, n
     assert "Resuming from round" in cli(f"{setting}.main", *arguments).out
     cli(f"{setting}.main", *arguments, "checkpoint_seconds=1000", f"out={tmp_path / 'unbroken'}")
     resumed, unbroken = (
-        next(out.glob("*/metrics.csv")).read_text() for out in (tiny.out, tmp_path / "unbroken")
+        measured_in(next(out.glob("*/metrics.csv")).parent)
+        for out in (tiny.out, tmp_path / "unbroken")
     )
     assert resumed == unbroken
 

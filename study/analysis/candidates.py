@@ -1,0 +1,101 @@
+"""The attacks that a search starts from, and the steps that it takes from one to the next."""
+
+from typing import Any
+
+from common.attacks import ATTACKS, Adaptive, ScaledAttack
+from study.analysis.runs import Changes
+
+ONE_STEP = {"name": "adaptive", "horizon": 1}
+PATIENT = ONE_STEP | {"memory": 200}
+SHRINKING = ONE_STEP | {"aim": "immediate", "shrinking": 0.4}
+_THOROUGH = {"effort": 4}  # too slow for every candidate, but it can decide on a collapse
+# With hidden layers, each of these two leaves some rules far worse off than the other does.
+FORGETFUL = ONE_STEP | {"memory": 3} | _THOROUGH
+SHARP = ONE_STEP | {"memory": 6, "sharpness": 2.5}
+# A search within a round sees how far each sign moves the rule, but not which does more harm.
+_MIRRORED_ALIE = {"name": "alie", "mirrored": True}
+# Most promising first, as a small budget cuts the list short. A number multiplies the attack's
+# default strength.
+_CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
+    (PATIENT, None), (SHRINKING, None), ("ipm", "search"), (FORGETFUL, None), (SHARP, None),
+    ("dissensus", "search"), ("state_override", None), (PATIENT | {"sharpness": 0.4}, None),
+    ("noisy", 1), ("ipm", 1), (ONE_STEP | {"memory": 20}, None), ("alie", "search"),
+    ("isolation", None), ("sign_flip", "search"), ("label_flip", None),
+    ("fang", None), (_MIRRORED_ALIE, "search"), ("alie", 1), ("non_finite", None),
+    ("min_max", None), ("mimic", None), ("sandtrap", None), ("sign_flip", 1), ("min_sum", None),
+    ("gaussian", 1), ("spectral", "search"), ("alie", -1), ("poisonedfl", 1), ("rop", "search"),
+    ("noisy", "search"), ("gaussian", "search"), ("backdoor", 1), ("spectral", 1), ("alie", 3),
+    ("alie", -3), ("ipm", 5), ("noisy", 4), ("dissensus", 2), ("alie", 0.3), ("alie", -0.3),
+    ("ipm", 0.25), ("noisy", 0), ("dissensus", 0.5), ("sign_flip", 5), ("gaussian", 0.01),
+]  # fmt: skip
+_LEAST_SHRINKING = 0.1
+
+
+def starting_attacks(one_message: bool) -> list[Changes]:
+    """With `one_message`, only those that need not tell receivers apart."""
+    attacks = []
+    for choice, strength in _CANDIDATES:
+        kind: Any = ATTACKS.builtins[choice if isinstance(choice, str) else choice["name"]]
+        if issubclass(kind, ScaledAttack) and not isinstance(strength, str):
+            strength = round(kind.default_epsilon * strength, 6)
+        if kind.has_fl_form or not one_message:
+            attacks.append({"attack": choice, "epsilon": strength})
+    return attacks
+
+
+def backdoors(rounds: int, attackers: int) -> list[Changes]:
+    return [
+        *({"attack": "backdoor", "epsilon": strength} for strength in (1, 5, "search")),
+        {
+            "attack": {"name": "backdoor", "replacement": True, "rounds": rounds - 1},
+            "epsilon": None,
+        },
+        {"attack": "neurotoxin", "epsilon": None},
+        *([{"attack": "dba", "epsilon": None}] if attackers > 1 else []),
+    ]
+
+
+def neighbours_of(changes: Changes, factor: float) -> list[Changes]:
+    """The same attack, with one of its numbers multiplied or divided by the factor."""
+    factors, strength = (factor, 1 / factor), changes.get("epsilon")
+    if isinstance(strength, int | float) and strength:
+        return [changes | {"epsilon": _rounded(strength * it)} for it in factors]
+    if not (attack := _adaptive_in(changes)):
+        return []
+    now = {name: it.default for name, it in ATTACKS.options_of(Adaptive).items()} | attack
+    steps: list[dict[str, float]] = [
+        {"sharpness": _rounded(now["sharpness"] * it)} for it in factors
+    ]
+    if now["memory"]:
+        steps += [{"memory": max(1, round(now["memory"] * it))} for it in factors]
+    shrinking = [_rounded(now["shrinking"] * it) for it in factors if now["shrinking"]]
+    steps += [{"shrinking": it} for it in shrinking or [_LEAST_SHRINKING]]
+    return [changes | {"attack": attack | step} for step in steps]
+
+
+def thorough(changes: Changes) -> Changes:
+    attack = _adaptive_in(changes)
+    return changes | {"attack": attack | _THOROUGH} if attack and "aim" not in attack else changes
+
+
+def with_planning(changes: Changes) -> Changes:
+    """The adaptive attack that plans, around this search if it is one."""
+    attack = _adaptive_in(changes)
+    options = {} if "aim" in attack else {k: v for k, v in attack.items() if k != "horizon"}
+    return changes | {"attack": options | {"name": "adaptive"}, "epsilon": None}
+
+
+def without_planning(changes: Changes) -> Changes:
+    """A cheaper stand-in."""
+    attack = _adaptive_in(changes)
+    return changes | {"attack": attack | ONE_STEP} if attack else changes
+
+
+def _adaptive_in(changes: Changes) -> dict[str, Any]:
+    """Its name and options, or nothing if the attack is another."""
+    attack = changes.get("attack")
+    return attack if isinstance(attack, dict) and attack["name"] == "adaptive" else {}
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.2g}")
