@@ -9,7 +9,7 @@ from common.cli import display
 from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.config import Count
-from study.analysis.intervals import Estimate
+from common.intervals import Estimate
 from study.analysis.runs import CATALOGS, Changes, Runs, plans_over, run_groups
 
 RULES = ("mean", "scclip", "trimmed_mean")
@@ -75,7 +75,7 @@ def show_conditions(runs: Mapping[tuple, Runs]) -> None:
             [runs[name, setting, attack] for attack in ("none", "noisy")]
             for setting in ("fl", "dl")
         )
-        damages = fl_control.score - fl.score, dl_control.score - dl.score
+        damages = fl_control.sample - fl.sample, dl_control.sample - dl.sample
         accuracies = [f"{100 * it.score.mean():.1f}" for it in (fl_control, fl, dl_control, dl)]
         traffic = dl["bytes_total"].mean() / fl["bytes_total"].mean()
         rows.append(
@@ -89,9 +89,9 @@ def show_tracking(runs: Mapping[tuple, Runs]) -> None:
     """The control's accuracy, how far it is behind plain FL's, and the damage of each attack."""
     rows = []
     for name in TRACKING_PLACES:
-        control, *attacked = (runs[name, attack].score for attack in TRACKING_ATTACKS)
+        control, *attacked = (runs[name, attack].sample for attack in TRACKING_ATTACKS)
         differences = [
-            runs["FL, plain", "none"].score - control,
+            runs["FL, plain", "none"].sample - control,
             *(control - it for it in attacked),
         ]
         rows.append(

@@ -1,27 +1,26 @@
 """Reruns results that two papers publish with their code, and prints ours beside theirs."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from common.cli.command import Command, SweepOptions, as_overrides
+from common.cli.command import Command, SweepOptions
 from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
 from common.config import Config, Count, flatten
 from common.errors import InputError, listing
+from common.files import plain
 from common.inputs import pinned
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import Result
-from study.analysis.runs import CATALOGS, Runs, plans_over, run_groups
-from study.rendering.findings import Finding, Table
+from study.analysis.runs import CATALOGS, Runs, folders_of, plans_over, run_groups
 from study.store.studies import Study
 
-TOLERANCE = 2.0
-"""Points of accuracy. A cell may also differ by two of its published deviations."""
 _FREE_KEYS = ("seed", "out", "device", "dataset.root", "checkpoint_seconds", "save_models")
 
 
@@ -43,10 +42,6 @@ class Cell:
             return 100 * result.summary["accuracy_mean"]
         late = [row["accuracy"] for row in result.rows if row["round"] >= self.averaged_from]
         return 100 * float(np.mean(late))
-
-    @property
-    def tolerance(self) -> float:
-        return max(TOLERANCE, 2 * self.deviation)
 
 
 @dataclass(frozen=True)
@@ -195,58 +190,22 @@ def published(
         for cell in paper.cells
     }
     runs = run_groups(sweep or shown_sweep(), groups, "Published results")
-    findings, accuracies = [], {}
-    for paper in papers:
-        ours = {cell.label: _measured(cell, runs[paper.title, cell.label]) for cell in paper.cells}
-        findings.append(_judged(paper, ours))
-        accuracies[paper.title] = {label: values.tolist() for label, values in ours.items()}
-    folders = sorted(plan.folder.name for plans in groups.values() for plan in plans)
-    return Study("published", findings, {"runs": folders, "accuracy": accuracies})
+    accuracies = {
+        paper.title: {
+            cell.label: _measured(cell, runs[paper.title, cell.label]).tolist()
+            for cell in paper.cells
+        }
+        for paper in papers
+    }
+    theirs = {paper.title: dataclasses.asdict(paper) for paper in papers}
+    data = {"accuracy": accuracies, "papers": theirs, "runs": folders_of(runs.values())}
+    return Study("published", plain(data))
 
 
 def _measured(cell: Cell, runs: Runs) -> np.ndarray:
     if not runs.scored:
         raise InputError(f"The cell '{cell.label}' cannot run. {runs.reason}")
     return runs.each(cell.measure)
-
-
-def _judged(paper: Paper, ours: Mapping[str, np.ndarray]) -> Finding:
-    rows, missed = [], []
-    for cell in paper.cells:
-        values = ours[cell.label]
-        difference = values.mean() - cell.accuracy
-        agrees = abs(difference) <= cell.tolerance
-        if not agrees:
-            missed.append(cell.label)
-        rows.append(
-            [
-                cell.label,
-                "agrees" if agrees else "differs",
-                _figure(cell.accuracy, cell.deviation),
-                _figure(values.mean(), values.std(ddof=1) if len(values) > 1 else 0),
-                f"{difference:+.2f}",
-                f"{cell.tolerance:.2f}",
-            ]
-        )
-    table = Table(
-        "Test accuracy in percent, with the standard deviation over seeds.",
-        ["cell", "result", "theirs", "ours", "difference", "allowed"],
-        rows,
-        left=2,
-    )
-    verdict = f"{len(rows) - len(missed)} of {len(rows)} cells agree"
-    if missed:
-        verdict += f" (not {'; '.join(missed)})"
-    method = (
-        f"A cell agrees within {TOLERANCE:g} points, or two of the authors' deviations. "
-        f"All cells share: python -m {paper.setting}.main {as_overrides(paper.settings)}"
-    )
-    text = [method, paper.differences] if paper.differences else [method]
-    return Finding(paper.title, verdict, text, [table])
-
-
-def _figure(accuracy: float, deviation: float) -> str:
-    return f"{accuracy:.2f} ± {deviation:.2f}" if deviation else f"{accuracy:.2f}"
 
 
 def main(command: Command) -> None:

@@ -3,10 +3,12 @@
 import base64
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from common.cli import display
 from common.cli.command import Command
@@ -18,17 +20,19 @@ from common.store.results import SCORED, Result
 from study.analysis.conditions import Condition, conditions_of
 from study.analysis.runs import CATALOGS
 from study.rendering import export, figures, overview
+from study.rendering.experiments import experiments
 from study.rendering.findings import Finding, Table
-from study.rendering.heat_maps import heat_maps
 from study.rendering.leaderboard import leaderboards
+from study.rendering.styles import Styles
 from study.store.results import Store, read_store, rows_of
 
 _GENERATED = "generated.txt"
+_PANELS_A_FIGURE, _MOST_ROWS_IN_A_MAP = 6, 40
 
 
 class Options(Section):
     most_panels: Count = 18
-    """The most curve panels, graphs and heat maps to draw, of each. Tables hold all runs."""
+    """The most experiments, panels of curves, and graphs, of each. One table holds all runs."""
 
 
 @dataclass
@@ -36,15 +40,19 @@ class Part:
     """A section of the page."""
 
     finding: Finding
-    drawings: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
+    drawings: list[Callable[[], Figure]] = field(default_factory=list)
+    number: int = 0
     images: list[str] = field(default_factory=list)
 
-    def render(self, stem: str) -> dict[str, str | bytes]:
+    def render(self, styles: Styles) -> dict[str, str | bytes]:
         """Its figures and tables as files. Keeps the PNGs for the page."""
         files: dict[str, str | bytes] = {}
-        own = [(figures.panels, self.finding.panels)] if self.finding.panels else []
-        for index, (draw, content) in enumerate([*self.drawings, *own], 1):
-            drawn = figures.files(draw, content)
+        stem = f"{self.number:02}-{self.finding.slug}"
+        self.drawings += [
+            partial(figures.panels, it, styles) for it in _in_figures(self.finding.panels)
+        ]
+        for index, draw in enumerate(self.drawings, 1):
+            drawn = figures.files(draw)
             files |= {f"figures/{stem}-{index}.{kind}": image for kind, image in drawn.items()}
             self.images.append(base64.b64encode(drawn["png"]).decode())
         for index, table in enumerate(self.finding.tables, 1):
@@ -55,11 +63,12 @@ class Part:
 
 def report(out: str | Path = "outputs", most_panels: int = 18) -> Path:
     """Writes `report/` in the store, and returns the page's path."""
-    store = read_store(out)
+    store, styles = read_store(out), Styles.of(out)
     files: dict[str, str | bytes] = {"tables/runs.csv": csv_text(table_of(rows_of(store.results)))}
     parts = list(_parts(store, most_panels))
     for number, part in enumerate(parts, 1):
-        files |= part.render(f"{number:02}-{part.finding.slug}")
+        part.number = number
+        files |= part.render(styles)
     template = Path(__file__).parent / "rendering" / "report.html.jinja"
     page = jinja2.Template(template.read_text(encoding="utf-8"), autoescape=True)
     files["index.html"] = page.render(parts=parts, runs=len(store.results))
@@ -70,15 +79,19 @@ def _parts(store: Store, most: int) -> Iterator[Part]:
     stressed = [study.data for study in store.studies if study.kind == "stress"]
     yield from map(Part, leaderboards(stressed))
     for study in sorted(store.studies, key=lambda study: study.kind == "stress"):
-        pictures = [(figures.exposure, study.data)] if study.kind == "audit" else []
-        yield from (Part(finding, pictures) for finding in study.findings)
+        pictures = [partial(figures.exposure, study.data)] if study.kind == "audit" else []
+        yield from (Part(finding, list(pictures)) for finding in study.findings)
 
     conditions = conditions_of(store.results)
-    # A search's trials are short and scored on validation data. They are no results of their own.
-    final = [c for c in conditions if not (stressed and c.settings["eval.split"] == "validation")]
+    # Runs on validation data are trials, by which options and attacks were chosen.
+    final = [it for it in conditions if it.settings["eval.split"] == "test"] or conditions
     if pairs := overview.pairs(final):
         yield Part(pairs)
-    yield from _galleries(final, most)
+    yield from _experiments(final, most)
+    if examples := overview.examples(final):
+        drawings = [partial(figures.graphs, some) for some in _in_figures(examples[:most])]
+        text = [_cut_to(most, "graphs")] if len(examples) > most else []
+        yield Part(Finding("Each node's score", text=text), list(drawings))
     if final:
         trials = len(conditions) - len(final)
         text = [f"{trials} trials on validation data are only in runs.csv."] if trials else []
@@ -91,18 +104,32 @@ def _parts(store: Store, most: int) -> Iterator[Part]:
         yield Part(Finding("Settings and versions", tables=tables))
 
 
-def _galleries(conditions: list[Condition], most: int) -> Iterator[Part]:
-    galleries: list[tuple[str, Callable[..., Any], list[Any]]] = [
-        ("Curves, with 95% bands over seeds", figures.panels, overview.curves(conditions)),
-        ("Heat maps", figures.heat_map, heat_maps(conditions)),
-        ("Each node's score", figures.graphs, overview.examples(conditions)),
-    ]
-    for title, draw, items in galleries:
-        shown = items[:most] if draw is figures.heat_map else overview.in_sixes(items[:most])
-        cut = f"The first {most} of {len(items)}. Raise most_panels for the rest."
-        if items:
-            finding = Finding(title, text=[cut] if len(items) > most else [])
-            yield Part(finding, [(draw, content) for content in shown])
+def _experiments(conditions: list[Condition], most: int) -> Iterator[Part]:
+    """A table each. The largest also get heat maps and curves."""
+    panels_left = most
+    for number, experiment in enumerate(experiments(conditions)):
+        if number == most:
+            yield Part(Finding("Further experiments", text=[_cut_to(most, "experiments")]))
+            return
+        part = Part(experiment.finding())
+        (table,) = part.finding.tables
+        is_a_map = len(table.rows) > 1 and len(table.header) > table.left + 1
+        if is_a_map and number < most / _PANELS_A_FIGURE and len(table.rows) <= _MOST_ROWS_IN_A_MAP:
+            part.drawings.append(partial(figures.heat_map, table, f"{experiment.metric} (%)"))
+        panels = experiment.curves(panels_left + 1)
+        if len(panels) > panels_left:
+            part.finding.text.append(_cut_to(most, "panels of curves"))
+        part.finding.panels = panels[:panels_left]
+        panels_left -= len(part.finding.panels)
+        yield part
+
+
+def _cut_to(most: int, things: str) -> str:
+    return f"The report has only {most} {things}. Raise most_panels for the rest."
+
+
+def _in_figures(panels: list[Any]) -> list[list[Any]]:
+    return [panels[at : at + _PANELS_A_FIGURE] for at in range(0, len(panels), _PANELS_A_FIGURE)]
 
 
 def _problems(store: Store) -> list[list[str]]:

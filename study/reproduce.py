@@ -7,10 +7,11 @@ from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
 from common.config import Config, Count
 from common.errors import InputError, listing
+from common.files import plain
 from common.inputs import pinned
+from common.intervals import unrounded
 from common.run.sweep import Sweep
-from study.analysis.claims import Claim, Difference, RunsByKey
-from study.analysis.intervals import Estimate, unrounded
+from study.analysis.claims import Claim, RunsByKey
 from study.analysis.runs import (
     CATALOGS,
     folders_of,
@@ -19,13 +20,13 @@ from study.analysis.runs import (
     what_seeds_vary,
 )
 from study.rendering.evidence import EVIDENCE
-from study.rendering.findings import Finding, Table
 from study.store.studies import Study
 
 _FIXED = (
     *("nodes", "topology", "aggregator", "pre", "strategy", "attack", "epsilon", "adversary"),
     *("objective", "metric"),
 )
+_CURVES = ("score", "consensus_distance", "target_distance")
 _MEASURES = (
     "accuracy_mean",
     "accuracy_by_node",
@@ -35,7 +36,6 @@ _MEASURES = (
     "bytes_total",
     "bytes_busiest",
 )
-_WORDS = {1: "holds", 0: "inconclusive", -1: "fails"}
 
 
 class Options(SweepOptions):
@@ -57,50 +57,27 @@ def reproduce(config: Config, seeds: int = 3, sweep: Sweep | None = None) -> Stu
     if reasons := [each.reason for each in runs.values() if not each.scored]:
         raise InputError(f"The paper's experiments cannot run with these settings. {reasons[0]}")
 
-    plans = next(iter(groups.values()))
-    method = f"{plans[0].dataset.name}, {plans[0].model.name}, {config.rounds} rounds. "
-    method += what_seeds_vary(plans)
-    results = [result for each in runs.values() for result in each.results]
-    if diverged := {result.folder for result in results if result.status == "diverged"}:
-        method += f" {len(diverged)} runs of the reproduction diverged, and score chance."
-    findings, numbers = [], {}
-    for claim in EVIDENCE:
-        own = {key: runs[claim, key] for key in claim.runs}
-        findings.append(_finding(claim, own, method))
-        numbers[claim.title] = _numbers(claim, own)
-    return Study("reproduce", findings, {"runs": folders_of(runs.values()), "claims": numbers})
-
-
-def verdict(differences: list[Difference]) -> str:
-    """A claim holds if every difference is surely positive, and fails if any is surely negative."""
-    signs = [Estimate.of(difference.by_seed).sign for difference in differences]
-    counts = f"{signs.count(1)} of {len(signs)} tests hold, {signs.count(-1)} fail"
-    return f"{_WORDS[min(signs)]} ({counts})"
-
-
-def _finding(claim: Claim, runs: RunsByKey, method: str) -> Finding:
-    differences, tests = list(claim.judge(runs)), []
-    for difference in differences:
-        estimate = Estimate.of(difference.by_seed)
-        size = f"{estimate.points} points" if difference.of_accuracy else estimate.text()
-        tests.append([difference.name, _WORDS[estimate.sign], size])
-    (header, *rows), panels = EVIDENCE[claim](runs)
-    caption = "The claim needs each difference to be positive."
-    tables = [
-        Table("At the last round, mean over seeds.", header, rows),
-        Table(caption, ["test", "result", "difference"], tests, left=2),
-    ]
-    text = [f"Claim: {claim.statement}", method]
-    return Finding(claim.title, verdict(differences), text, tables, panels)
+    plan = next(iter(groups.values()))[0]
+    claims = {
+        claim.title: _numbers(claim, {key: runs[claim, key] for key in claim.runs})
+        for claim in EVIDENCE
+    }
+    data = {
+        "claims": claims,
+        "task": {"dataset": plan.dataset.name, "model": plan.model.name, "rounds": config.rounds},
+        "seeds_vary": what_seeds_vary(plan),
+        "runs": folders_of(runs.values()),
+    }
+    return Study("reproduce", plain(data))
 
 
 def _numbers(claim: Claim, runs: RunsByKey) -> dict[str, Any]:
     measured = [
-        {"setting": setting, "changes": changes}
+        {"setting": setting, "changes": changes, "runs": runs[key].stored(*_CURVES, by_node=True)}
         | {name: [result.summary.get(name) for result in runs[key].results] for name in _MEASURES}
         for key, (setting, changes) in claim.runs.items()
     ]
-    differences = {each.name: unrounded(each.by_seed) for each in claim.judge(runs)}
+    differences = {each.name: unrounded(each.by_seed, each.estimate) for each in claim.judge(runs)}
     return {"differences": differences, "measured": measured}
 
 

@@ -13,8 +13,8 @@ from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
 from common.config import Config
 from common.errors import InputError, NotApplicable
+from common.files import plain
 from common.inputs import pinned
-from common.learning.metrics import NAMES
 from common.run.estimate import duration
 from common.run.plan import Plan
 from common.run.sweep import DryRun, Sweep
@@ -35,10 +35,9 @@ from study.analysis.search import (
 from study.analysis.seats import on_complete_graph, sparse_topology
 from study.analysis.tasks import Task, perform, together
 from study.analysis.tuning import USUAL_THREATS, open_choices, tuned
-from study.analysis.verdicts import BROKEN_MEANS, is_broken
-from study.rendering.findings import Finding, Table
+from study.analysis.verdicts import is_broken
 from study.rendering.labels import attack_of, defence_of, replay_of, tuned_options
-from study.rendering.leaderboard import HEADER, TEXT_COLUMNS, Entry, leaderboards, recommendation
+from study.rendering.leaderboard import Entry, leaderboards
 from study.store.studies import Study
 
 Confirmations = dict[tuple[Search, str], Runs]
@@ -160,27 +159,19 @@ def _study(
     plan = untuned[searches[0]]
     rule, active = defence_of(plan), [search for search in searches if not search.refusal]
     entries = [_entry(rule, search, runs, untuned[search]) for search in searches]
-    text = [f"{search.place}: {search.refusal}" for search in searches if search.refusal]
-    for search in active:
-        commands = (it for name in search.worst for it in replay_of(runs[search, name].plans))
-        text += [f"Replay {search.place}: {it}" for it in dict.fromkeys(commands)]
-    if active:
-        controls = runs[active[0], "control"].results
-        text.append(
-            f"Chosen on validation data, in at most {options.budget} runs a setting. The figures "
-            f"are on test data, with 95% intervals over {len(controls)} fresh seeds and the test "
-            f"sample. {BROKEN_MEANS} {display.against_constant(controls)}"
-        )
-    caption = f"The {NAMES[plan.config.judged_by]}, and the worst backdoor's success, in percent."
-    table = Table(caption, HEADER, [it.cells(it.place) for it in entries], TEXT_COLUMNS)
-    title = f"Worst case of {rule}, {plan.dataset.name}, {plan.settings['partition']['name']}"
+    replays = {
+        search.place: [it for name in search.worst for it in replay_of(runs[search, name].plans)]
+        for search in active
+    }
     shared = {k: v for k, v in plan.settings.items() if k not in ("aggregator", "pre", "strategy")}
     data = {
         "context": shared | options.model_dump(exclude={"dry_run", "workers"}),
         "settings": plan.settings,
         "entries": [dataclasses.asdict(entry) for entry in entries],
+        "replay": {place: list(dict.fromkeys(commands)) for place, commands in replays.items()},
+        "control": runs[active[0], "control"].stored() if active else [],
     }
-    return Study("stress", [Finding(title, _verdict(entries), text, [table])], data)
+    return Study("stress", plain(data))
 
 
 def _entry(rule: str, search: Search, runs: Confirmations, untuned: Plan) -> Entry:
@@ -213,19 +204,6 @@ def _entry(rule: str, search: Search, runs: Confirmations, untuned: Plan) -> Ent
     )
 
 
-def _verdict(entries: list[Entry]) -> str:
-    federated, *others = entries
-    scored = [entry for entry in entries if entry.worst]
-    if scored and all(entry.broken for entry in scored):
-        return "The rule is broken in every setting, so none is better."
-    clauses = [
-        f"{it.place} {it.against(federated, 'FL')}" for it in others if it.worst and federated.worst
-    ]
-    if not clauses:
-        return f"The rule does not apply in both settings. {recommendation(entries)}"
-    return f"In the worst case found, {'; '.join(clauses)}. {recommendation(entries)}"
-
-
 def main(command: Command) -> None:
     configs = command.with_defaults({"dataset.validation": 0.1}).configs
     if not any("topology" in cell for cell in command.cells):
@@ -237,9 +215,9 @@ def main(command: Command) -> None:
     out, options = configs[0].out, command.options.model_dump(exclude={"dry_run", "workers"})
     studies = stress(configs, sweep=command.sweep, **options)
     for study in studies:
-        study.findings[0].show()
         places = [entry["place"] for entry in study.data["entries"]]
         study.store(out, [study.data["context"], study.data["settings"], places])
+        study.findings[0].show()
     if len(studies) > 1:
         for board in leaderboards([study.data for study in studies]):
             board.show()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from common.cli import display
 from common.cli.command import Command
@@ -11,6 +11,7 @@ from common.cli.entry import entry_point
 from common.cli.progress import shown_sweep
 from common.config import Config
 from common.errors import InputError
+from common.files import plain
 from common.inputs import pinned
 from common.run.estimate import duration
 from common.run.plan import Plan
@@ -19,9 +20,14 @@ from study.analysis.conditions import label, plain_values, swept_keys
 from study.analysis.confirmation import Precision, confirmed
 from study.analysis.runs import CATALOGS, CONTROL, Changes, Runs, folders_of, make_plan, trial
 from study.analysis.tasks import Task, perform
-from study.analysis.tuning import USUAL_THREATS, Tuning, open_choices, tuned, worst_by_seed
-from study.analysis.verdicts import is_broken
-from study.rendering.findings import Finding, Table, percent
+from study.analysis.tuning import (
+    USUAL_THREATS,
+    Tuning,
+    open_choices,
+    tuned,
+    worst_by_seed,
+    worst_of,
+)
 from study.rendering.labels import attack_of, replay_of
 from study.store.studies import Study
 
@@ -109,7 +115,8 @@ def _tune(problem: Problem, options: Options) -> Task[Study]:
     if tuning is None:
         plan = trial(setting, config, problem.choices[0] | CONTROL)
         (refusal,) = yield [plan]
-        return Study("tune", [Finding(_title(plan), refusal.summary["reason"])], {"runs": []})
+        data = {"problem": _problem_of(plan), "refusal": refusal.summary["reason"], "runs": []}
+        return Study("tune", data)
     best, conditions = problem.choices[tuning.choice], [threats[0] | CONTROL, *threats]
 
     def plans_for(offsets: range) -> Task[dict[int, list[Plan]]]:
@@ -128,46 +135,22 @@ def _study(problem: Problem, tuning: Tuning, fresh: list[Runs]) -> Study:
     plans = [make_plan(problem.setting, problem.config, it) for it in problem.choices]
     settings = [plain_values(plan.settings) for plan in plans]
     names = [label(each, swept_keys(settings) or ["aggregator"]) for each in settings]
-    scored = [runs for runs in fresh if runs.scored]
     conditions = ["no attack", *(_threat_in(runs, fresh) for runs in fresh[1:])]
-
-    tried = [
-        [
-            names[choice],
-            *(percent(it.score) for it in runs),
-            percent(worst_by_seed(runs)),
-            str(len(runs[0].results)),
-        ]
-        for choice, runs in sorted(tuning.runs.items())
-    ]
-    rows = [
-        [name, runs.estimate.percent, percent(runs["score_worst"])]
-        for name, runs in zip(conditions, fresh, strict=True)
-    ]
-    metric, seeds = fresh[0].metric, len(fresh[0].results)
-    tables = [
-        Table(
-            f"The {metric} on validation data.", ["options", *conditions, "worst", "seeds"], tried
-        ),
-        Table(
-            f"The best, on test data: 95% intervals over {seeds} fresh seeds and the test sample.",
-            ["", f"mean {metric}, %", "worst node"],
-            rows,
-        ),
-    ]
-    worst = min(scored or fresh, key=lambda runs: runs.score.mean())
-    verdict = f"Use {names[tuning.choice]}. Its worst case is {worst.estimate.percent}%."
-    if is_broken(fresh[0], worst):
-        verdict += " Even so, the rule is broken."
-    text = [f"Replay: {command}" for command in replay_of(worst.plans)]
-    text.append("Other attacks may do worse against these options: study.stress searches afresh.")
-    data: dict[str, Any] = {
+    data = {
+        "problem": _problem_of(plans[0]),
         "best": plans[tuning.choice].config.model_dump(include=_TUNABLE),
+        "best_name": names[tuning.choice],
         "validation": {names[n]: worst_by_seed(runs).tolist() for n, runs in tuning.runs.items()},
         "test": {name: runs.score.tolist() for name, runs in zip(conditions, fresh, strict=True)},
+        "conditions": conditions,
+        "tried": {
+            names[n]: [it.stored() for it in runs] for n, runs in sorted(tuning.runs.items())
+        },
+        "confirmed": [runs.stored() for runs in fresh],
+        "replay": replay_of(worst_of(fresh).plans),
         "runs": folders_of(fresh),
     }
-    return Study("tune", [Finding(_title(plans[0]), verdict, text, tables)], data)
+    return Study("tune", plain(data))
 
 
 def _threat_in(runs: Runs, others: list[Runs]) -> str:
@@ -180,18 +163,20 @@ def _threat_in(runs: Runs, others: list[Runs]) -> str:
     return " ".join([attack_of(runs.results, with_seats=False), *(f"{k}={own[k]}" for k in keys)])
 
 
-def _title(plan: Plan) -> str:
+def _problem_of(plan: Plan) -> str:
     place = f"DL {display.described(plan.settings['topology'])}" if plan.setting == "dl" else "FL"
     rule = plan.settings["aggregator" if "aggregator" in plan.settings else "strategy"]["name"]
-    return f"Tuning {rule} in {place}, {plan.dataset.name}, {plan.settings['partition']['name']}"
+    return f"{rule} in {place}, {plan.dataset.name}, {plan.settings['partition']['name']}"
 
 
 def main(command: Command) -> None:
     configs = command.with_defaults({"dataset.validation": 0.1}).configs
     options = command.options.model_dump(exclude={"dry_run", "workers"})
     for study in tune(configs, sweep=command.sweep, **options):
+        study.store(
+            configs[0].out, [study.data.get(key) for key in ("problem", "validation", "runs")]
+        )
         study.findings[0].show()
-        study.store(configs[0].out, [study.findings[0].title, study.data])
 
 
 if __name__ == "__main__":

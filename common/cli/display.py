@@ -11,9 +11,9 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from common.compute.hardware import return_free_memory
-from common.config import flatten
 from common.errors import listing
 from common.learning.metrics import NAMES
 from common.run.plan import Plan
@@ -36,6 +36,10 @@ _COLUMNS = {
     "backdoor_success": _PERCENT,
     "byzantine_weight": _NUMBER,
 }
+
+
+class Bold(str):
+    """A table's cell."""
 
 
 class _Console(Console):
@@ -61,7 +65,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
             _printable(name), justify="left" if column < left else "right", overflow="fold"
         )
     for row in rows:
-        grid.add_row(*(_printable(str(cell)) for cell in row))
+        texts = (Text(_printable(str(it)), "bold" if isinstance(it, Bold) else "") for it in row)
+        grid.add_row(*texts)
     (console if console.is_terminal else _Console(width=400, **_CONSOLE)).print(grid)
 
 
@@ -218,30 +223,6 @@ def outcome(result: Result) -> str:
     if result.status == "diverged":
         text += " (a diverged node scores chance)"
     return f"{result.status}: {text}"
-
-
-def overview(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> None:
-    """One line a cell of a sweep, under the keys that vary."""
-    cells = [{k.removesuffix(".name"): v for k, v in flatten(values).items()} for values in given]
-    named = dict.fromkeys(key for cell in cells for key in cell)
-    keys = [key for key in named if any(cell.get(key) != cells[0].get(key) for cell in cells)]
-    rows = []
-    for cell, result in zip(cells, results, strict=True):
-        scores = [
-            result.summary.get(key) for key in ("score_mean", "score_worst", "score_baseline")
-        ]
-        flags = {"(reused)": result.reused, "(oracle)": result.summary.get("oracle")}
-        futility = futility_of([result])
-        flags[f"({futility} than a constant)"] = futility
-        status = " ".join([result.status, *(flag for flag, is_set in flags.items() if is_set)])
-        row = [*(cell.get(key, "") for key in keys), result.folder.name[-12:], status]
-        rows.append(row + ["-" if score is None else _PERCENT(score) for score in scores])
-    table(
-        [*keys, "folder ends in", "status", "mean", "worst", "constant"], rows, left=len(keys) + 2
-    )
-    reasons = [result.summary["reason"] for result in results if result.status == "not_applicable"]
-    for reason in dict.fromkeys(reasons):
-        say(f"not_applicable: {reason}")
 
 
 def ensure_picture(result: Result) -> None:

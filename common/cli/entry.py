@@ -1,11 +1,12 @@
 """What every entry point does around its work: flags, and errors without tracebacks."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hydra.errors import HydraException
@@ -14,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from common.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from common.attacks import ATTACKS
 from common.catalog import Catalog
-from common.cli import display, explain, hooks
+from common.cli import display, explain, hooks, overview
 from common.cli.command import Command, SweepOptions
 from common.cli.composer import Composer
 from common.cli.job import Schema, is_plugin
@@ -43,7 +44,6 @@ def entry_point(
     catalogs: Sequence[Catalog] = (),
     score: hooks.Score | None = None,
 ) -> None:
-    """Exits with 2 for bad input, 1 for failed runs, and 128 plus the signal when interrupted."""
     schema = Schema(options, {it.key: it for it in (*_SHARED_CATALOGS, *catalogs)})
     parser = _parser(about, schema)
     flags = parser.parse_intermixed_args()
@@ -52,15 +52,21 @@ def entry_point(
     hardware.recycle_large_blocks()
     gc.freeze()  # or every collection, and the exit, would go through all that was imported
     signal.signal(signal.SIGTERM, _interrupt)
+    with errors_as_messages(), pinned(), exit_as_failure():
+        if flags.shell_completion:
+            explain.complete(
+                flags.overrides,
+                lambda words: _composer(schema, parser.parse_intermixed_args(words)),
+            )
+        else:
+            _obey(flags, _composer(schema, flags), work, score)
+
+
+@contextlib.contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """Exits with 2 for bad input, 1 for failed runs, and 128 plus the signal when interrupted."""
     try:
-        with pinned(), exit_as_failure():
-            if flags.shell_completion:
-                explain.complete(
-                    flags.overrides,
-                    lambda words: _composer(schema, parser.parse_intermixed_args(words)),
-                )
-            else:
-                _obey(flags, _composer(schema, flags), work, score)
+        yield
     except DryRun as plan:
         display.say(str(plan))
     except (InputError, WorkFailed) as error:
@@ -79,17 +85,23 @@ def run_main(kind: type[Plan], about: str | None) -> None:
     entry_point(work, about, catalogs=[kind.catalog], score=score)
 
 
-def _parser(about: str | None, schema: Schema) -> argparse.ArgumentParser:
-    """Hydra's flags."""
+def argument_parser(about: str | None, keys: str) -> argparse.ArgumentParser:
+    """For words of the form key=value."""
     module = getattr(sys.modules["__main__"].__spec__, "name", "dl.main")
     parser = argparse.ArgumentParser(
         f"python -m {module}",
         description=about,
-        epilog=explain.key_list(schema).replace("%", "%%"),
+        epilog=keys.replace("%", "%%"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    return parser
+
+
+def _parser(about: str | None, schema: Schema) -> argparse.ArgumentParser:
+    """With Hydra's flags."""
+    parser = argument_parser(about, explain.key_list(schema))
     add = parser.add_argument
-    add("overrides", nargs="*", metavar="key=value")
     add("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
     add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="your own YAML files")
     add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml, such as a result's")
@@ -134,7 +146,7 @@ def _run(kind: type[Plan], command: Command) -> list[Result]:
         return [_run_one(plans[0])]
     display.notes(plans)
     results = command.sweep.run(plans)
-    display.overview(results, command.cells)
+    overview.show(results, command.cells)
     display.say(f"Results: {Path(plans[0].config.out)}")
     return results
 

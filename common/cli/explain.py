@@ -5,7 +5,7 @@ import os
 import sys
 import textwrap
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import hydra
@@ -13,6 +13,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import env_override
 from omegaconf import OmegaConf
+from pydantic.fields import FieldInfo
 
 from common.catalog import Catalog
 from common.cli import display
@@ -85,18 +86,25 @@ def _ask_hydra(schema: Schema, config_name: str, *arguments: str) -> None:
         hydra.main(str(CONF), config_name, version_base="1.3")(lambda _: None)()
 
 
-def key_list(schema: Schema) -> str:
+def key_lines(
+    fields: Iterable[tuple[str, FieldInfo]], catalogs: Mapping[str, Catalog] | None = None
+) -> list[str]:
     lines = ["keys, with their defaults:"]
-    for key, field in (*schema.options.keys(), *Config.keys()):
+    for key, field in fields:
         default = field.default.name if isinstance(field.default, Choice) else plain(field.default)
         about = field.description or "Has no effect in this setting."
         words = _literals(field.annotation)
-        if key in schema.catalogs:
-            about = _choices(schema.catalogs[key])
+        if catalogs and key in catalogs:
+            about = _choices(catalogs[key])
         elif any(word not in about for word in words):
             about += f" Choices: {', '.join(words)}."
         shown = yaml.safe_dump(default, default_flow_style=True).splitlines()[0]
         lines += textwrap.wrap(f"  {f'{key}={shown}':<31} {about}", 100, subsequent_indent=" " * 34)
+    return lines
+
+
+def key_list(schema: Schema) -> str:
+    lines = key_lines([*schema.options.keys(), *Config.keys()], schema.catalogs)
     experiments = ", ".join(sorted(file.stem for file in CONF.glob("experiment/*.yaml")))
     closing = (
         "Options in brackets are set as aggregator.tau=2. hydra/launcher=joblib runs a sweep in "

@@ -16,6 +16,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from common.cli.fonts import cover_text_in
 from common.files import write_atomically
 from common.learning.metrics import NAMES
 from common.store.results import Result
@@ -25,8 +26,15 @@ logging.getLogger("matplotlib").setLevel(logging.ERROR)
 BYZANTINE_COLOUR = "#d1351f"
 _STYLE: Any = {
     "text.parse_math": False,  # a $ in a name stays a $
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "legend.columnspacing": 1.2,
+    "legend.borderpad": 0,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -58,9 +66,10 @@ def style() -> Iterator[None]:
         yield
 
 
-def rendered(figure: Figure, kind: str = "png") -> bytes:
+def rendered(figure: Figure, kind: str = "png", dpi: int = 130) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format=kind, dpi=130)
+    cover_text_in(figure).savefig(content, format=kind, dpi=dpi)
+    figure.set_layout_engine("none")  # which is half the time, and holds for a further format
     return content.getvalue()
 
 
@@ -111,7 +120,7 @@ def draw_graph(
 
 def draw_run(result: Result) -> None:
     curves = defaultdict(list)
-    for row in result.rows:
+    for row in result.curve:
         curves[row["node"]].append((row["round"], row["score"]))
     with style():
         figure = Figure(figsize=(10, 4), layout="constrained")

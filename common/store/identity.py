@@ -14,7 +14,7 @@ from common.inputs import code_digest, digest_of
 
 # Code that shows, stores or schedules results, and so cannot change one.
 _WITHOUT_EFFECT = (
-    *("cli/*", "store/*", "errors.py", "files.py", "main.py"),
+    *("cli/*", "store/*", "errors.py", "files.py", "intervals.py", "main.py"),
     *(
         "run/sweep.py",
         "run/estimate.py",

@@ -5,19 +5,22 @@ import importlib.metadata
 import itertools
 import json
 import platform
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+import numpy as np
 import yaml
 
 from common.data.delimited import csv_text, from_text, table_of
 from common.errors import InputError
 from common.files import escaped, json_text, plain, write_atomically, write_json
 from common.inputs import digest_of
+from common.learning.evaluation import FOLDS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +58,13 @@ class Result:
         return self.settings.get("metric", "accuracy")
 
     @property
+    def sample(self) -> np.ndarray:
+        """The mean score on each fold of the test data, for an interval that counts the sample."""
+        offsets = np.array(self.summary.get("fold_offsets", np.zeros(FOLDS)))
+        score = self.summary.get("score_mean", np.nan)
+        return score + offsets - offsets.mean()  # they are rounded
+
+    @property
     def rows(self) -> list[dict[str, Any]]:
         """metrics.csv, with node names as text."""
         return self._rows_in("metrics.csv") if self.status in SCORED else []
@@ -62,11 +72,21 @@ class Result:
     @property
     def curve(self) -> list[dict[str, Any]]:
         """Those rows, but all on the same examples: the last round's too are on the sample."""
-        if CURVE_END not in self.summary["checksums"]:
+        if CURVE_END not in self.summary.get("checksums", ()):
             return self.rows
         require_whole(self, [CURVE_END])
         end = self._rows_in(CURVE_END)
         return self.rows[: -len(end)] + end
+
+    def points(self, column: str, over_nodes: Callable | None = None) -> list[dict[str, float]]:
+        """For each round of the curve, the time so far and the nodes' mean `value`."""
+        points = []
+        for round, group in itertools.groupby(self.curve, lambda row: row["round"]):
+            rows = list(group)
+            value = (over_nodes or statistics.fmean)([row.get(column, np.nan) for row in rows])
+            so_far = {key: rows[0].get(key, np.nan) for key in ("bytes", "seconds")}
+            points.append({"rounds": round, **so_far, "value": value})
+        return points
 
     def _rows_in(self, name: str) -> list[dict[str, Any]]:
         kinds: dict[str, Any] = {"round": int, "node": from_text}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from common.intervals import Estimate
 from study.analysis.runs import Changes, Runs
 
 RunsByKey = Mapping[Any, Runs]
@@ -32,7 +33,12 @@ SCCLIP_CASES: dict[str, Changes] = {
 class Difference:
     name: str
     by_seed: np.ndarray
+    """Of a mean accuracy, also by fold of the test data."""
     of_accuracy: bool = True
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of(self.by_seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +52,7 @@ class Claim:
 
 def _judge_noisy(runs: RunsByKey) -> Iterator[Difference]:
     for epsilon in EPSILONS:
-        fl, dl = (runs[s, "none"].score - runs[s, epsilon].score for s in SETTINGS)
+        fl, dl = (runs[s, "none"].sample - runs[s, epsilon].sample for s in SETTINGS)
         yield Difference(f"epsilon {epsilon:g}: damage, DL - FL", dl - fl)
 
 
@@ -62,7 +68,7 @@ NOISY = Claim(
 
 def _judge_robust_aggregators(runs: RunsByKey) -> Iterator[Difference]:
     for rule in ROBUST_RULES:
-        fl, dl = (runs[rule, s, "none"].score - runs[rule, s, "noisy"].score for s in SETTINGS)
+        fl, dl = (runs[rule, s, "none"].sample - runs[rule, s, "noisy"].sample for s in SETTINGS)
         yield Difference(f"{rule}: damage, DL - FL", dl - fl)
 
 
@@ -88,7 +94,7 @@ def _against_scclip(attack: str) -> dict[Any, tuple[str, Changes]]:
 def _judge_state_override(runs: RunsByKey) -> Iterator[Difference]:
     for case in SCCLIP_CASES:
         control, attacked = runs[case, "none"], runs[case, "state_override"]
-        yield Difference(f"{case}: accuracy lost", control.score - attacked.score)
+        yield Difference(f"{case}: accuracy lost", control.sample - attacked.sample)
         nearer = control["model_norm"] - attacked["model_norm"]
         yield Difference(f"{case}: distance to the target lost", nearer, of_accuracy=False)
 

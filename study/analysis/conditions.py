@@ -62,13 +62,13 @@ def settings_of(result: Result) -> dict[str, Any]:
 def plain_values(settings: Settings) -> dict[str, Any]:
     """Under the command line's keys, each with one plain value."""
     return {
-        key.removesuffix(".name"): _single_valued(value) for key, value in flatten(settings).items()
+        key.removesuffix(".name"): single_valued(value) for key, value in flatten(settings).items()
     }
 
 
-def _single_valued(value: Any) -> Any:
+def single_valued(value: Any) -> Any:
     if isinstance(value, list):
-        return "[" + ", ".join(map(str, map(_single_valued, value))) + "]"
+        return "[" + ", ".join(map(str, map(single_valued, value))) + "]"
     if isinstance(value, dict):
         return " ".join(str(v) if k == "name" else f"{k}={v}" for k, v in value.items())
     return value

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from common.cli.command import SweepOptions
 from common.config import Positive
+from common.intervals import Estimate
 from common.run.plan import Plan
-from study.analysis.intervals import Estimate
 from study.analysis.racing import SEEDS_APART
 from study.analysis.runs import Key, Runs
 from study.analysis.tasks import Task, runs_of

@@ -1,6 +1,7 @@
 """What the graph alone says about who can be attacked. Nothing here trains."""
 
 import heapq
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -75,3 +76,8 @@ def protective_partners(graph: nx.Graph, node: int, byzantine: set[int], count: 
         strangers,
         key=lambda other: (other in seen, graph.degree[other], -hops.get(other, len(graph)), other),
     )
+
+
+def danger(node: dict[str, Any]) -> tuple[float, bool, int]:
+    """By which audited nodes are ranked."""
+    return round(node["adversary_weight"], 12), node["can_be_overridden"], -node["degree"]

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from common.config import Config
-from common.learning.evaluation import FOLDS
+from common.files import plain
+from common.intervals import Estimate
 from common.learning.metrics import NAMES
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import SCORED, Result
 from dl import GossipPlan
 from fl import FederatedPlan
-from study.analysis.intervals import Estimate
 
 Key = TypeVar("Key", bound=Hashable)
 Changes = dict[str, Any]
@@ -27,12 +28,56 @@ CONTROL: Changes = {"attack": "none", "epsilon": None}
 
 
 @dataclass
+class _Recalled(Result):
+    """As much of a result as a study stored. Its folder may be gone."""
+
+    kept_curve: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def curve(self) -> list[dict[str, Any]]:
+        return self.kept_curve
+
+
+@dataclass
 class Runs:
     """One result a seed, in seed order."""
 
     results: list[Result]
     plans: list[Plan] = field(default_factory=list)
     """Where they are known."""
+
+    def stored(self, *columns: str, by_node: bool = False) -> list[dict[str, Any]]:
+        """Each run's numbers, with its curve of those columns: the nodes' mean, or `by_node`."""
+        runs = []
+        for result in self.results:
+            lists = ["fold_offsets", *(["score_by_node"] if by_node else [])]
+            summary = {
+                key: it
+                for key, it in result.summary.items()
+                if key in lists or not isinstance(it, dict | list)
+            }
+            settings = {key: result.settings[key] for key in ("seed", "attack", "metric")}
+            curve = _curve_of(result, columns, by_node) if columns else []
+            runs.append(
+                {
+                    "run": result.folder.name,
+                    "settings": settings,
+                    "summary": summary,
+                    "curve": curve,
+                }
+            )
+        return plain(runs)
+
+    @classmethod
+    def recalled(cls, stored: Iterable[Mapping[str, Any]]) -> "Runs":
+        return cls(
+            [
+                _Recalled(
+                    Path(it["run"]), it["summary"], {"settings": it["settings"]}, True, it["curve"]
+                )
+                for it in stored
+            ]
+        )
 
     def __add__(self, more: "Runs") -> "Runs":
         return Runs(self.results + more.results, self.plans + more.plans)
@@ -61,8 +106,7 @@ class Runs:
     @property
     def sample(self) -> np.ndarray:
         """[seeds, folds of the test data] scores, for an interval that counts both."""
-        offsets = np.array([it.summary.get("fold_offsets", np.zeros(FOLDS)) for it in self.results])
-        return self.score[:, None] + offsets - offsets.mean(1, keepdims=True)  # they are rounded
+        return np.array([result.sample for result in self.results])
 
     @property
     def estimate(self) -> Estimate:
@@ -84,11 +128,13 @@ class Runs:
         """
         curves = []
         for result in self.results:
-            by_round: dict[int, list[float]] = {}
-            for row in result.rows:
+            by_round: dict[int, list[float | None]] = {}
+            for row in result.curve:
                 if nodes is None or row["node"] in nodes:
-                    by_round.setdefault(row["round"], []).append(row.get(column, math.nan))
-            curves.append({round: np.mean(values) for round, values in by_round.items()})
+                    by_round.setdefault(row["round"], []).append(row.get(column))
+            curves.append(
+                {round: np.array(values, float).mean() for round, values in by_round.items()}
+            )
         return {
             round: np.array([curve.get(round, curve[max(curve)]) for curve in curves])
             for round in sorted(set().union(*curves))
@@ -96,8 +142,15 @@ class Runs:
 
     def score_of(self, nodes: Container[str]) -> np.ndarray:
         """The final mean over those nodes, by seed."""
-        curve = self.curve(nodes=nodes)
-        return curve[max(curve)]
+        by_node = (result.summary["score_by_node"].items() for result in self.results)
+        return np.array([np.mean([it for node, it in each if node in nodes]) for each in by_node])
+
+
+def _curve_of(result: Result, columns: Sequence[str], by_node: bool) -> list[dict[str, Any]]:
+    if by_node:
+        return [{key: row.get(key) for key in ("round", "node", *columns)} for row in result.curve]
+    (column,) = columns
+    return [{"round": it["rounds"], column: it["value"]} for it in result.points(column)]
 
 
 def make_plan(setting: str, config: Config, changes: Changes | None = None) -> Plan:
@@ -129,8 +182,7 @@ def folders_of(groups: Iterable[Runs]) -> list[str]:
     return sorted({result.folder.name for runs in groups for result in runs.results})
 
 
-def what_seeds_vary(plans: Sequence[Plan], with_the_sample: bool = False) -> str:
-    plan = plans[0]
+def what_seeds_vary(plan: Plan) -> list[str]:
     varied = ["the initial model", "minibatches", "dropout", "attack noise"]
     if "rng" in plan.partition.parameters and not plan.data.sites:
         varied.append("the partition")
@@ -140,10 +192,4 @@ def what_seeds_vary(plans: Sequence[Plan], with_the_sample: bool = False) -> str
         varied.append("the adversary's seats")
     if isinstance(plan, GossipPlan) and "seed" in plan.topology.parameters:
         varied.append("the graph")
-    sample = (
-        "They include the test sample's" if with_the_sample else "They leave out the test sample's"
-    )
-    return (
-        f"Brackets are paired 95% t-intervals over {len(plans)} seeds, which "
-        f"vary {', '.join(varied)}. {sample} uncertainty."
-    )
+    return varied

@@ -7,9 +7,9 @@ from typing import Any
 
 from common.config import Config
 from common.errors import InputError
+from common.intervals import lowest_score
 from common.run.plan import Plan
 from study.analysis import candidates
-from study.analysis.intervals import lowest_score
 from study.analysis.racing import race
 from study.analysis.runs import CONTROL, Changes, make_plan, trial
 from study.analysis.seats import placements, varies_with_the_seed

@@ -47,8 +47,11 @@ def tuned(
 
 def worst_by_seed(runs: list[Runs]) -> np.ndarray:
     """The scores in whichever applicable condition has the lowest mean. The control is first."""
-    scored = [each.score for each in runs if each.scored]
-    return min(scored, key=np.mean) if runs[0].scored else runs[0].score
+    return worst_of(runs).score if runs[0].scored else runs[0].score
+
+
+def worst_of(runs: list[Runs]) -> Runs:
+    return min([each for each in runs if each.scored] or runs, key=lambda each: each.score.mean())
 
 
 def open_choices(plan: Plan) -> list[Changes]:

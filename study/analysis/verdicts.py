@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from study.analysis.intervals import Estimate
+from common.intervals import Estimate
 from study.analysis.runs import Runs
 
 BROKEN_MEANS = (

@@ -16,9 +16,7 @@ def _noisy(runs: RunsByKey) -> Evidence:
     for name, strength in (("no attack", "none"), *((f"epsilon {e:g}", e) for e in EPSILONS)):
         rows.append([name, *(percent(runs[s, strength].score) for s in SETTINGS)])
     curves = {"FL": runs["fl", 0.05], "DL": runs["dl", 0.05], "no attack": runs["fl", "none"]}
-    lines = [
-        Series.over_seeds(s.upper(), {e: runs[s, e].score for e in EPSILONS}) for s in SETTINGS
-    ]
+    lines = [Series.of(s.upper(), {e: runs[s, e].estimate for e in EPSILONS}) for s in SETTINGS]
     by_strength = Panel("By strength", "epsilon", "final accuracy", lines)
     return rows, [_curves("epsilon 0.05", curves), by_strength]
 
@@ -52,7 +50,9 @@ def _sandtrap(runs: RunsByKey) -> Evidence:
         for who, nodes in claims.victim_and_others(attacked).items():
             for label, each in ((f"{who}, no attack", control), (f"{who}, sandtrap", attacked)):
                 row.append(percent(each.score_of(nodes)))
-                lines.append(Series.over_seeds(label, each.curve(nodes=nodes), each is control))
+                lines.append(
+                    Series.over_seeds(label, each.curve(nodes=nodes), each is control, "accuracy")
+                )
         rows.append(row)
         panels.append(Panel(case, "round", "accuracy", lines))
     return rows, panels
@@ -84,12 +84,13 @@ def _communication(runs: RunsByKey) -> Evidence:
     return rows, panels
 
 
-def _curves(title: str, runs: RunsByKey, column: str = "accuracy", log: bool = False) -> Panel:
+def _curves(title: str, runs: RunsByKey, column: str = "score", log: bool = False) -> Panel:
+    metric = "accuracy" if column == "score" else ""
     lines = [
-        Series.over_seeds(label, each.curve(column), dashed="no attack" in label)
+        Series.over_seeds(label, each.curve(column), "no attack" in label, metric)
         for label, each in runs.items()
     ]
-    return Panel(title, "round", column.replace("_", " "), lines, column == "accuracy", log)
+    return Panel(title, "round", metric or column.replace("_", " "), lines, bool(metric), log)
 
 
 # The reproduction runs these claims, in this order.

@@ -1,64 +1,79 @@
-"""The studies' figures."""
+"""Drawing panels of lines or bars, heat maps and graphs."""
 
-import itertools
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from common.cli.picture import Scale, draw_graph, draw_result_graph, rendered, style
 from common.store.results import Result
-from study.rendering.findings import Panel, Series
-from study.rendering.heat_maps import HeatMap
+from study.rendering.findings import Number, Panel, Series, Table
+from study.rendering.styles import Style, Styles
 
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
-_ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98), "ncols": 4}
+COLUMN, PAGE = 3.3, 7.0
+"""Widths in inches, of a paper with two columns."""
+_NARROWEST_PANEL, _INCHES_A_LETTER = 1.6, 0.062
+_MOST_MARKERS = 8
 
 
-def files(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
+def files(draw: Callable[..., Figure], *arguments: Any, dpi: int = 130) -> dict[str, bytes]:
     with style():
         figure = draw(*arguments)
-        return {kind: rendered(figure, kind) for kind in ("png", "pdf")}
+        return {kind: rendered(figure, kind, dpi) for kind in ("png", "pdf")}
 
 
-def panels(contents: Sequence[Panel]) -> Figure:
-    figure, cells = _grid(len(contents), 3.5)
-    for axes, panel in zip(cells, contents, strict=True):
-        bars = any(isinstance(x, str) for series in panel.series for x in series.x)
-        handles = _bars(axes, panel) if bars else _lines(axes, panel)
-        axes.set(title=textwrap.fill(panel.title, 46), xlabel=panel.x_label, ylabel=panel.y_label)
-        if panel.percent:
-            means = np.array([mean for series in panel.series for mean in series.mean], float)
-            axes.set_ylim(np.nanmin(means, initial=0), 1)  # R^2 can be negative
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if panel.log:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.yaxis.set_minor_formatter(NullFormatter())
-        if len(panel.series) > 1:
-            # Explicit labels: matplotlib would hide one that starts with an underscore.
-            labels = [textwrap.fill(series.label, 48) for series in panel.series]
-            axes.legend(handles, labels, fontsize=8, **(_ABOVE if bars else {}))
-            if bars:
-                axes.set_title(axes.get_title(), pad=20)
+def panels(contents: Sequence[Panel], styles: Styles, width: float = PAGE) -> Figure:
+    """With one legend, as a colour means the same in each. Panels of one kind share their axes."""
+    labels = {_identity(it): it.label for panel in contents for it in panel.series}
+    looks, alike = (
+        styles.for_figure(labels),
+        len({(it.x_label, it.y_label) for it in contents}) == 1,
+    )
+    longest = _INCHES_A_LETTER * max(map(len, labels.values())) + 0.5
+    legend_columns = _even_columns(len(labels), int(width / longest))
+    legend_rows = math.ceil(len(labels) / legend_columns) if any(labels.values()) else 0
+
+    has_bars = any(map(_has_bars, contents))
+    columns = _even_columns(len(contents), int(width / (3 if has_bars else _NARROWEST_PANEL)))
+    rows, panel_width = math.ceil(len(contents) / columns), width / columns
+    height = min(0.62 * panel_width + 0.5, 2.4) + (0.7 if has_bars else 0)
+    figure = Figure(figsize=(width, rows * height + 0.17 * legend_rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=alike, squeeze=False).flatten()
+    handles: dict[str, Any] = {}
+    for number, (axes, panel) in enumerate(zip(grid, contents, strict=False)):
+        handles |= (_bars if _has_bars(panel) else _lines)(axes, panel, looks)
+        axes.set_title(textwrap.fill(panel.title, int(panel_width / _INCHES_A_LETTER) - 4))
+        axes.set_xlabel(panel.x_label)
+        axes.set_ylabel("" if alike and number % columns else panel.y_label)
+        _scale(axes, panel, panel_width)
+    for axes in grid[len(contents) :]:
+        axes.remove()
+    if legend_rows:
+        # Explicit labels: matplotlib would hide one that starts with an underscore.
+        texts = [textwrap.fill(it, int(width / _INCHES_A_LETTER) - 8) for it in labels.values()]
+        where: dict[str, Any] = {"loc": "outside upper center", "ncols": legend_columns}
+        figure.legend([handles[it] for it in labels], texts, **where)
     return figure
 
 
 def graphs(titled: Sequence[tuple[str, Result]]) -> Figure:
-    figure, cells = _grid(len(titled), 3.6)
-    for axes, (title, result) in zip(cells, titled, strict=True):
+    columns = _even_columns(len(titled), 3)
+    rows = math.ceil(len(titled) / columns)
+    figure = Figure(figsize=(3.6 * columns, 3 * rows), layout="constrained")
+    for number, (title, result) in enumerate(titled, 1):
+        axes = figure.add_subplot(rows, columns, number)
         draw_result_graph(axes, result)
         axes.set_title(textwrap.fill(title, 46))
     return figure
 
 
 def exposure(audit: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
+    figure = Figure(figsize=(PAGE, 5.2), layout="constrained")
     axes, names, advice = figure.subplots(), list(audit["names"]), audit["protection"]
     weights = {node["node"]: node["adversary_weight"] for node in audit["nodes"]}
     proposed = [(names.index(advice["node"]), names.index(other)) for other in advice["link_to"]]
@@ -69,53 +84,88 @@ def exposure(audit: dict[str, Any]) -> Figure:
     return figure
 
 
-def heat_map(content: HeatMap) -> Figure:
-    rows, columns, cells = content.rows, content.columns, content.cells
-    margins = [0.065 * max(map(len, labels)) for labels in (rows, columns)]  # inches
-    width = max(5.5, 2 + max(margins) + 0.9 * len(columns))
-    height = 1.8 + margins[1] / 2 + 0.42 * len(rows)
-    figure = Figure(figsize=(width, height), layout="constrained")
+def heat_map(table: Table, label: str) -> Figure:
+    """Of a table of percentages."""
+    rows = [", ".join(row[: table.left]) for row in table.rows]
+    headings = zip(table.groups or [""] * len(table.header), table.header, strict=True)
+    columns = [", ".join(filter(None, each)) for each in headings][table.left :]
+    cells = [row[table.left :] for row in table.rows]
+    values = [[it.mean if isinstance(it, Number) else math.nan for it in row] for row in cells]
+    margins = [_INCHES_A_LETTER * max(map(len, labels)) for labels in (rows, columns)]
+    size = 1.6 + max(margins) + 0.42 * len(columns), 0.9 + margins[1] * 0.6 + 0.3 * len(rows)
+    figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    values = [[value for value, _ in row] for row in cells]
-    image = axes.imshow(values, vmin=0, vmax=1, aspect="auto")
-    for y, row in enumerate(cells):
-        for x, (value, text) in enumerate(row):
-            ink = "white" if value < 0.55 else "black"
-            axes.text(x, y, text, ha="center", va="center", size=8, color=ink)
-    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
+    image = axes.imshow(values, vmin=0, vmax=100, aspect="auto")
+    for (y, x), value in np.ndenumerate(values):
+        text = cells[y][x] if math.isnan(value) else f"{value:.0f}"
+        ink = "white" if value < 55 else "black"
+        axes.text(x, y, text, ha="center", va="center", color=ink, in_layout=False)
+    axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(rows)), rows)
-    axes.set(title=textwrap.fill(content.title, 50), ylabel=content.axes[0], xlabel=content.axes[1])
-    figure.colorbar(image, label=f"mean {content.metric}", format=PercentFormatter(1))
+    figure.colorbar(image, label=label)
     return figure
 
 
-def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    columns = 2 if count == 4 else min(count, 3)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(6, 4.3 * columns), height * rows + 0.3), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, cell + 1) for cell in range(count)]
+def _even_columns(count: int, most: int) -> int:
+    """So that the last row is as full as can be."""
+    return math.ceil(count / math.ceil(count / max(1, min(most, 4))))
 
 
-def _coloured(panel: Panel) -> Iterator[tuple[Series, np.ndarray, np.ndarray, str]]:
-    """Each series with its means, margins and colour. What was stored as null is NaN again."""
-    for series, colour in zip(panel.series, itertools.cycle(_COLOURS)):
-        yield series, np.array(series.mean, float), np.array(series.margin, float), colour
+def _identity(series: Series) -> str:
+    return series.identity or series.label
 
 
-def _lines(axes: Axes, panel: Panel) -> list[Any]:
-    for series, mean, margin, colour in _coloured(panel):
-        axes.plot(series.x, mean, "--" if series.dashed else "-", color=colour, marker=".")
+def _has_bars(panel: Panel) -> bool:
+    return any(isinstance(x, str) for series in panel.series for x in series.x)
+
+
+def _ends(series: Series) -> np.ndarray:
+    """The means, lows and highs. What was stored as null is NaN again."""
+    return np.array([series.mean, series.low, series.high], float)
+
+
+def _lines(axes: Axes, panel: Panel, looks: Mapping[str, Style]) -> dict[str, Any]:
+    handles = {}
+    for series in panel.series:
+        (mean, low, high), (colour, marker) = _ends(series), looks[_identity(series)]
+        every = math.ceil(len(mean) / _MOST_MARKERS) if np.isfinite(mean).all() else 1
+        look: dict[str, Any] = {
+            "color": colour,
+            "marker": marker,
+            "markevery": ((len(mean) - 1) % every, every),
+        }
+        (handles[_identity(series)],) = axes.plot(
+            series.x, mean, "--" if series.dashed else "-", **look
+        )
         if not panel.log:
-            low, high = mean - margin, mean + margin
             axes.fill_between(series.x, low, high, color=colour, alpha=0.15, linewidth=0)
-    return axes.get_lines()
+    return handles
 
 
-def _bars(axes: Axes, panel: Panel) -> list[Any]:
-    width, names = 0.8 / len(panel.series), [textwrap.fill(x, 16) for x in panel.series[0].x]
-    ticks, bars = np.arange(len(names)), []
-    for number, (_, mean, margin, colour) in enumerate(_coloured(panel)):
-        places, errors = ticks + width * (number + 0.5) - 0.4, np.nan_to_num(margin)
-        bars.append(axes.bar(places, mean, width, yerr=errors, color=colour, ecolor="0.2"))
-    axes.set_xticks(ticks, names, size=8, rotation=35, ha="right", rotation_mode="anchor")
-    return bars
+def _bars(axes: Axes, panel: Panel, looks: Mapping[str, Style]) -> dict[str, Any]:
+    width, names = 0.8 / len(panel.series), [textwrap.fill(x, 18) for x in panel.series[0].x]
+    ticks, handles = np.arange(len(names)), {}
+    for number, series in enumerate(panel.series):
+        (mean, low, high), places = _ends(series), ticks + width * (number + 0.5) - 0.4
+        errors = np.nan_to_num([mean - low, high - mean]).clip(min=0)
+        look: dict[str, Any] = {
+            "color": looks[_identity(series)].colour,
+            "error_kw": {"linewidth": 0.8},
+        }
+        handles[_identity(series)] = axes.bar(places, mean, width, yerr=errors, **look)
+    axes.set_xticks(ticks, names, rotation=35, ha="right", rotation_mode="anchor")
+    return handles
+
+
+def _scale(axes: Axes, panel: Panel, inches: float) -> None:
+    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    if panel.percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    for axis, is_log in ((axes.xaxis, panel.log_x), (axes.yaxis, panel.log)):
+        if is_log:
+            axes.set(**{f"{axis.axis_name}scale": "log"})
+            axis.set(major_formatter=plain, minor_formatter=NullFormatter())
+    if not (panel.log_x or _has_bars(panel)):
+        whole = all(float(x).is_integer() for series in panel.series for x in series.x)
+        steps = [1, 2, 5, 10]
+        axes.xaxis.set_major_locator(MaxNLocator(int(2 + 1.5 * inches), integer=whole, steps=steps))

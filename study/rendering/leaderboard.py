@@ -10,8 +10,8 @@ import numpy as np
 from common.cli.display import size
 from common.config import flatten
 from common.errors import listing
+from common.intervals import Estimate
 from common.learning.metrics import NAMES
-from study.analysis.intervals import Estimate
 from study.analysis.verdicts import standing
 from study.rendering.findings import Finding, Panel, Series, Table
 
@@ -169,7 +169,7 @@ def _board(board: dict[tuple[str, str], Entry], title: str) -> Finding:
     def bars(place: str) -> Series:
         found = [board.get((rule, place)) for rule in rules]
         estimates = [it.estimate if it and it.worst else Estimate(np.nan, np.nan) for it in found]
-        return Series(place, rules, [it.mean for it in estimates], [it.margin for it in estimates])
+        return Series.of(place, dict(zip(rules, estimates, strict=True)))
 
-    panel = Panel(title, "", f"worst-case {metric}", [bars(place) for place in places])
+    panel = Panel("", "", f"worst-case {metric}", [bars(place) for place in places])
     return Finding(title, verdict, [], tables, [panel])

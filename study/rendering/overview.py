@@ -2,25 +2,19 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
+from common.intervals import Estimate
 from common.store.results import Result
 from study.analysis.conditions import (
-    ATTACK_KEYS,
     PLACE_KEYS,
     Condition,
-    facets,
     label,
     split,
     swept_keys,
 )
-from study.analysis.intervals import Estimate
-from study.analysis.runs import Runs
-from study.rendering.findings import Finding, Panel, Series, Table, percent
-
-Item = TypeVar("Item")
+from study.rendering.findings import Finding, Table, percent
 
 
 def runs_table(conditions: Sequence[Condition]) -> Table:
@@ -78,7 +72,7 @@ def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condi
 
     def by_seed(condition: Condition) -> dict[int, np.ndarray]:
         runs = condition.scored
-        return {it.settings["seed"]: Runs([it]).sample[0] for it in runs.results}
+        return {it.settings["seed"]: it.sample for it in runs.results}
 
     servers = {shared(c): c for c in reversed(conditions) if c.settings["setting"] == "fl"}
     for gossip in conditions:
@@ -93,21 +87,6 @@ def _matches(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Condi
                 )
 
 
-def curves(conditions: Sequence[Condition]) -> list[Panel]:
-    """Conditions that differ only in their attack share a panel."""
-    drawn = [c for c in conditions if c.scored.results and len(c.scored.curve()) > 1]
-    panels = []
-    for title, members in facets(drawn, ATTACK_KEYS):
-        keys = swept_keys(condition.settings for condition in members) or ["attack"]
-        series = []
-        for condition in members:
-            name = ", ".join([label(condition.settings, keys, ["attack"]), *condition.flags])
-            dashed = condition.settings["attack"] == "none"
-            series.append(Series.over_seeds(name, condition.scored.curve(), dashed))
-        panels += [Panel(title, "round", _metrics_of(members), some) for some in in_sixes(series)]
-    return panels
-
-
 def examples(conditions: Sequence[Condition]) -> list[tuple[str, Result]]:
     """The first seed of each gossip condition, those with the most unequal nodes first."""
     gossip = [c for c in conditions if c.gossips and c.scored.results]
@@ -119,8 +98,3 @@ def examples(conditions: Sequence[Condition]) -> list[tuple[str, Result]]:
 
 def _metrics_of(conditions: Sequence[Condition]) -> str:
     return " or ".join(dict.fromkeys(condition.metric for condition in conditions))
-
-
-def in_sixes(items: list[Item]) -> list[list[Item]]:
-    """As many curves as a panel holds, or panels as a figure."""
-    return [items[first : first + 6] for first in range(0, len(items), 6)]

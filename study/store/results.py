@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common.errors import InputError
-from common.store.results import Damaged, Result, read_result
+from common.store.results import Result, read_result
 from study.analysis.conditions import settings_of
 from study.store.studies import Study, read_study
 
@@ -25,7 +25,7 @@ class Store:
     """What could not be read, and why."""
 
 
-def read_store(out: str | Path) -> Store:
+def read_store(out: str | Path, with_studies: bool = True) -> Store:
     root = Path(out).expanduser()
     store = Store([], [], [])
     for folder in sorted(file.parent for file in root.glob("*/summary.json")):
@@ -33,10 +33,11 @@ def read_store(out: str | Path) -> Store:
             store.results += filter(None, [read_result(folder)])
         except InputError as fault:
             store.skipped.append(str(fault))
-    for file in sorted(root.glob("studies/*/*.json"), key=lambda file: file.stat().st_mtime):
+    studies = root.glob("studies/*/*.json") if with_studies else ()
+    for file in sorted(studies, key=lambda file: file.stat().st_mtime):
         try:
             store.studies.append(read_study(file))
-        except Damaged as fault:
+        except InputError as fault:
             store.skipped.append(str(fault))
     for reason in store.skipped:
         log.warning("%s Leaving it out.", reason)

@@ -12,7 +12,7 @@ from study import load_results
 from study.analysis.conditions import conditions_of, swept_keys
 from study.audit import audit
 from study.rendering import overview
-from study.rendering.heat_maps import heat_maps
+from study.rendering.experiments import experiments
 from study.rendering.leaderboard import leaderboards
 from study.report import report
 from study.store.results import read_store
@@ -33,16 +33,14 @@ def test_runs_that_differ_in_more_than_the_seed_are_never_averaged(tiny):
     conditions = conditions_of(read_store(tiny.out).results)
     assert [len(condition.results) for condition in conditions] == [2] * 8
     assert overview.runs_table(conditions).header[:3] == ["topology", "epsilon", "train.lr"]
-    maps = {each.title: each for each in heat_maps(conditions)}
-    expected = (
-        load_results(tiny.out)
-        .query("`train.lr` == 0.02 and epsilon == 1 and topology == 'ring'")
-        .accuracy_mean.mean()
+    found = {each.title: each.finding().tables[0] for each in experiments(conditions)}
+    runs = load_results(tiny.out).query(
+        "`train.lr` == 0.02 and epsilon == 1 and topology == 'ring'"
     )
-    assert len(maps) == 2 and maps["train.lr=0.02"].rows == ["0.0", "1.0"]
-    assert maps["train.lr=0.02"].cells[1][maps["train.lr=0.02"].columns.index("ring")][
-        0
-    ] == pytest.approx(expected)
+    table = found["train.lr=0.02"]
+    assert len(found) == 2 and table.header[2:4] == ["noisy, epsilon=0", "noisy, epsilon=1"]
+    assert table.rows[0][1] == "DL ring"
+    assert table.rows[0][3].mean == pytest.approx(100 * runs.accuracy_mean.mean())
 
 
 def test_a_key_that_changed_along_with_another_is_still_shown():
@@ -65,7 +63,7 @@ def test_the_report_flags_odd_runs_and_keeps_names_as_text(cli, tiny, tmp_path):
     folder = tiny.out / "report"
     page = (folder / "index.html").read_text(encoding="utf-8")
     assert all(text in page for text in ("1 diverged", "1 failed", "oracle", "&lt;script&gt;"))
-    assert "<script" not in page and not re.search('(src|href)="(?!data:|#)', page)
+    assert page.count("<script") == 1 and not re.search('(src|href)="(?!data:|#)', page)
     assert (
         {file.stem for file in folder.glob("figures/*.pdf")}
         == {file.stem for file in folder.glob("figures/*.png")}

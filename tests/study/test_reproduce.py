@@ -1,13 +1,15 @@
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from common.store.results import Result
 from study.analysis import claims
 from study.analysis.claims import Difference
 from study.analysis.runs import Runs
 from study.rendering.evidence import EVIDENCE
-from study.reproduce import reproduce, verdict
+from study.rendering.reproduction import verdict
+from study.reproduce import reproduce
 
 
 @pytest.mark.parametrize(
@@ -46,10 +48,7 @@ def verdict_if(claim, where, instead):
         run = {"setting": setting, **changes}
         summary = as_the_paper_says(run) | (instead if where.items() <= run.items() else {})
         by_node = {"0": summary["at_victim"], "1": summary["elsewhere"]}
-        result = SimpleNamespace(
-            summary=summary | {"victim": "0", "score_by_node": by_node},
-            rows=[{"round": 1, "node": node, "score": value} for node, value in by_node.items()],
-        )
+        result = Result(Path(), summary | {"victim": "0", "score_by_node": by_node}, {})
         runs[key] = Runs([result, result])
     return verdict(list(claim.judge(runs)))
 

@@ -31,7 +31,7 @@ def test_stress_chooses_on_validation_data_and_its_commands_replay(cli, tiny):
         )
         replayed = cli(*shlex.split(line.partition("python -m ")[2])).out
         assert "2 runs, 2 reused" in replayed
-        assert all(f"{accuracy:.1%}" in replayed for accuracy in entry["worst"])
+        assert f" {100 * np.mean(entry['worst']):.1f} [" in replayed
 
 
 def searched(tiny, budget, **settings):

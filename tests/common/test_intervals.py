@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from study.analysis.intervals import Estimate
+from common.intervals import Estimate
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 30])

@@ -1,12 +1,11 @@
 """Means with Student's 95% intervals. Pair runs by subtracting them seed by seed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 _ROUNDING = 1e-9
 
@@ -18,6 +17,7 @@ class Estimate:
     """Half the interval's width, before it is cut to the range. NaN from a single seed."""
     least: float = -math.inf
     most: float = math.inf
+    freedom: float = math.inf
 
     @classmethod
     def of(cls, values: ArrayLike, least: float = -math.inf, most: float = math.inf) -> Self:
@@ -41,7 +41,7 @@ class Estimate:
         if variance < _ROUNDING**2:
             return cls(mean, 0.0, least, most)
         degrees = max(1, variance**2 / sum(term**2 / each for term, each in terms))
-        return cls(mean, float(stdtrit(degrees, 0.975) * math.sqrt(variance)), least, most)
+        return cls(mean, _quantile(degrees) * math.sqrt(variance), least, most, degrees)
 
     @classmethod
     def of_score(cls, values: ArrayLike, metric: str) -> Self:
@@ -51,6 +51,34 @@ class Estimate:
     def of_gap(cls, values: ArrayLike, metric: str) -> Self:
         """Between two scores."""
         return cls.of(values, lowest_score(metric) - 1, 1 - lowest_score(metric))
+
+    def minus(self, other: Self) -> Self:
+        """Welch's difference, for two that are not paired."""
+        variances = np.square([self._error, other._error])
+        mean, span, total = self.mean - other.mean, self.most - self.least, variances.sum()
+        if not total > 0:
+            return type(self)(mean, float(total), -span, span)
+        degrees = total**2 / (variances**2 / [self.freedom, other.freedom]).sum()
+        return type(self)(mean, _quantile(degrees) * math.sqrt(total), -span, span, degrees)
+
+    def as_one_of(self, count: int) -> Self:
+        """Widened, so that this many intervals all hold together in 95% of studies (Bonferroni)."""
+        return replace(self, margin=self._error * _quantile(self.freedom, max(1, count)))
+
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.margin)
+
+    @property
+    def p_value(self) -> float:
+        """Two-sided, against a mean of zero."""
+        if not self.margin > 0:
+            return float(self.is_zero) if self.has_interval else math.nan
+        return 2 * float(_special().stdtr(self.freedom, -abs(self.mean) / self._error))
+
+    @property
+    def _error(self) -> float:
+        return self.margin / _quantile(self.freedom)
 
     @property
     def low(self) -> float:
@@ -87,6 +115,16 @@ class Estimate:
     def points(self) -> str:
         """A difference of scores, in percentage points."""
         return self.text("+z.1f", 100)
+
+
+def _quantile(freedom: float, intervals: int = 1) -> float:
+    return float(_special().stdtrit(freedom, 1 - 0.025 / intervals))
+
+
+def _special() -> Any:
+    import scipy.special  # slow, and a single run has no interval
+
+    return scipy.special
 
 
 def lowest_score(metric: str) -> float:

@@ -1,0 +1,170 @@
+"""A table's numbers: one cell for each row, place and column."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from common.errors import InputError, unknown
+from common.intervals import Estimate
+from study.analysis.conditions import Condition, sortable
+from study.analysis.selection import ABSENT, Selection, is_called, place_among
+from study.analysis.values import BySeed, Value
+
+WORST = "worst case"
+
+
+class Position(NamedTuple):
+    """The values of each axis's keys."""
+
+    row: tuple
+    place: tuple
+    column: tuple
+
+
+@dataclass(frozen=True)
+class Cell:
+    condition: Condition | None
+    by_seed: BySeed
+    estimate: Estimate
+
+    @property
+    def diverged(self) -> int:
+        return self.condition.scored.diverged if self.condition else 0
+
+    @property
+    def absence(self) -> str:
+        """Why it has no number, if so."""
+        if self.by_seed:
+            return ""
+        statuses = {result.status for result in self.condition.results} if self.condition else set()
+        if statuses == {"not_applicable"}:
+            return "not applicable"
+        return next((it for it in ("diverged", "failed") if it in statuses), "missing")
+
+
+class Grid:
+    def __init__(
+        self, selection: Selection, rows: Sequence[str], columns: Sequence[str], value: str
+    ) -> None:
+        places = place_among([*rows, *columns])
+        self.axes = Position(tuple(rows), tuple(places), tuple(columns))
+        self.keys = [*rows, *places, *columns]
+        self.value = Value.named(value, selection)
+        self.selection = self.value.having_it(selection).along(self.keys)
+        groups = self.selection.groups(self.keys)
+
+        cut, end = len(rows), len(rows) + len(places)
+        self.rows = selection.ordered((key[:cut] for key in groups), rows)
+        across = selection.ordered((key[cut:] for key in groups), self.keys[cut:])
+        self.cells: dict[Position, Cell] = {}
+        for row, (place, keys) in itertools.product(self.rows, _by_start(across, end - cut)):
+            block = {key[end - cut :]: self._cell(groups.get(row + key)) for key in keys}
+            if len(block) > 1 and self.value.better:
+                block[(WORST, *[ABSENT] * (len(columns) - 1))] = self._worst_of(
+                    list(block.values())
+                )
+            self.cells |= {Position(row, place, column): it for column, it in block.items()}
+
+    def means(self) -> pd.DataFrame:
+        """`best` marks the best of each column, and those that cannot be told from it."""
+        best: set[Position] = set()
+        for place, column in dict.fromkeys((it.place, it.column) for it in self.cells):
+            best |= self._best_among([Position(row, place, column) for row in self.rows])
+        estimates = {position: cell.estimate for position, cell in self.cells.items()}
+        return self._frame(estimates).assign(best=[position in best for position in estimates])
+
+    def differences(self, against: Any) -> pd.DataFrame:
+        """From the row, place or column of that name, with Bonferroni's correction."""
+        references = self._references(against)
+        gaps = {
+            position: self.value.difference(self.cells[position].by_seed, self._by_seed(reference))
+            for position, reference in references.items()
+        }
+        tests = sum(gap.has_interval for gap in gaps.values())
+        frame = self._frame({position: gap.as_one_of(tests) for position, gap in gaps.items()})
+        p_values = [min(gap.p_value * tests, 1) for gap in gaps.values()]
+        signs = [gap.as_one_of(tests).sign for gap in gaps.values()]
+        return frame.assign(p=p_values, significant=[sign != 0 for sign in signs])
+
+    def _cell(self, condition: Condition | None) -> Cell:
+        by_seed = self.value.by_seed(condition, self.selection) if condition else {}
+        return Cell(condition, by_seed, self.value.estimate(by_seed))
+
+    def _worst_of(self, cells: list[Cell]) -> Cell:
+        """Missing if any cell is, as that one could be the worst."""
+        possible = [cell for cell in cells if cell.absence != "not applicable"] or cells
+        lacking = next((cell for cell in possible if cell.absence), None)
+        return lacking or min(possible, key=lambda cell: self.value.better * cell.estimate.mean)
+
+    def _best_among(self, positions: list[Position]) -> set[Position]:
+        """What a diverged run scores must not win, and one seed tells nothing apart."""
+        cells = {it: self.cells[it] for it in positions}
+        cells = {it: cell for it, cell in cells.items() if len(cell.by_seed) > 2 * cell.diverged}
+        if len(positions) < 2 or not self.value.better:
+            return set()
+        if not cells or not all(cell.estimate.has_interval for cell in cells.values()):
+            return set()
+        best = max(cells.values(), key=lambda cell: self.value.better * cell.estimate.mean)
+        gaps = {it: self.value.difference(best.by_seed, cell.by_seed) for it, cell in cells.items()}
+        # Any of the pairs could have come out as the best and another.
+        pairs = len(cells) * (len(cells) - 1) // 2
+        return {it for it, gap in gaps.items() if gap.as_one_of(pairs).sign != self.value.better}
+
+    def _references(self, against: Any) -> dict[Position, Position]:
+        """For each position but those that are compared with, its counterpart."""
+        for axis, name in enumerate(Position._fields):
+            named = {it[axis] for it in self.cells if _index_of(against, it[axis]) is not None}
+            if not named:
+                continue
+            references = {}
+            for position in self.cells:
+                reference = _counterpart(position[axis], named, against)
+                if position[axis] not in named and (
+                    name != "column" or WORST not in position.column
+                ):
+                    references[position] = position._replace(**{name: reference})
+            if not references:
+                raise InputError(f"The chosen runs hold nothing to compare with {against}.")
+            return references
+        known = {it for position in self.cells for axis in position for it in axis} - {
+            ABSENT,
+            WORST,
+        }
+        raise unknown(
+            "row, place or column for against:", against, map(str, sorted(known, key=sortable))
+        )
+
+    def _by_seed(self, position: Position) -> BySeed:
+        return self.cells[position].by_seed if position in self.cells else {}
+
+    def _frame(self, estimates: dict[Position, Estimate]) -> pd.DataFrame:
+        rows = []
+        for position, estimate in estimates.items():
+            cell, lacks_a_mean = self.cells[position], pd.isna(estimate.mean)
+            numbers = [estimate.mean, estimate.low, estimate.high, len(cell.by_seed), cell.diverged]
+            absence = (cell.absence or "missing") if lacks_a_mean else ""
+            rows.append([*position.row, *position.place, *position.column, *numbers, absence])
+        columns = [*self.keys, "mean", "low", "high", "seeds", "diverged", "absence"]
+        frame = pd.DataFrame(rows, columns=columns, dtype=object)
+        return frame.astype(dict.fromkeys(columns[-6:-3], float) | {"seeds": int, "diverged": int})
+
+
+def _by_start(keys: list[tuple], length: int) -> list[tuple[tuple, list[tuple]]]:
+    return [(start, list(run)) for start, run in itertools.groupby(keys, lambda it: it[:length])]
+
+
+def _index_of(name: Any, values: tuple) -> int | None:
+    called = (is_called(it, name) or it in (f"DL {name}", str(name).lower()) for it in values)
+    return next((index for index, is_it in enumerate(called) if is_it), None)
+
+
+def _counterpart(values: tuple, named: set[tuple], name: Any) -> tuple:
+    """The only one of that name, or else the one that agrees in the axis's other keys."""
+    first = next(iter(named))
+    if len(named) == 1:
+        return first
+    index = _index_of(name, first) or 0
+    return (*values[:index], first[index], *values[index + 1 :])
