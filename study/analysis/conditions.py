@@ -110,7 +110,7 @@ def facets(
     for condition in conditions:
         groups[json.dumps(split(condition.settings, free)[1])].append(condition)
     fixed = [json.loads(key) for key in groups]
-    keys = swept_keys(fixed) or [*_LEADING_KEYS[:3], "attack", "dataset"]
+    keys = swept_keys(fixed) or ["dataset", "partition", "model"]
     return [(label(each, keys), group) for each, group in zip(fixed, groups.values(), strict=True)]
 
 

@@ -7,7 +7,8 @@ import pandas as pd
 
 from common.errors import InputError
 from common.intervals import Estimate
-from study.analysis.selection import ABSENT, Selection, place_among
+from study.analysis.run_frame import ABSENT
+from study.analysis.selection import Selection, place_among
 from study.analysis.values import Value
 
 _OVER_TIME = ("rounds", "bytes", "seconds")

@@ -10,7 +10,9 @@ import pandas as pd
 from common.errors import InputError, unknown
 from common.intervals import Estimate
 from study.analysis.conditions import Condition, sortable
-from study.analysis.selection import ABSENT, Selection, is_called, place_among
+from study.analysis.filters import is_called
+from study.analysis.run_frame import ABSENT
+from study.analysis.selection import Selection, place_among
 from study.analysis.values import BySeed, Value
 
 WORST = "worst case"
@@ -109,33 +111,36 @@ class Grid:
             return set()
         best = max(cells.values(), key=lambda cell: self.value.better * cell.estimate.mean)
         gaps = {it: self.value.difference(best.by_seed, cell.by_seed) for it, cell in cells.items()}
-        # Any of the pairs could have come out as the best and another.
-        pairs = len(cells) * (len(cells) - 1) // 2
-        return {it for it, gap in gaps.items() if gap.as_one_of(pairs).sign != self.value.better}
+        rivals = len(cells) - 1  # any of which could beat the truly best by luck
+        return {it for it, gap in gaps.items() if gap.as_one_of(rivals).sign != self.value.better}
 
     def _references(self, against: Any) -> dict[Position, Position]:
         """For each position but those that are compared with, its counterpart."""
-        for axis, name in enumerate(Position._fields):
-            named = {it[axis] for it in self.cells if _index_of(against, it[axis]) is not None}
-            if not named:
-                continue
-            references = {}
-            for position in self.cells:
-                reference = _counterpart(position[axis], named, against)
-                if position[axis] not in named and (
-                    name != "column" or WORST not in position.column
-                ):
-                    references[position] = position._replace(**{name: reference})
-            if not references:
-                raise InputError(f"The chosen runs hold nothing to compare with {against}.")
-            return references
-        known = {it for position in self.cells for axis in position for it in axis} - {
-            ABSENT,
-            WORST,
-        }
-        raise unknown(
-            "row, place or column for against:", against, map(str, sorted(known, key=sortable))
-        )
+        axis, index = self._key_of(against)
+        key, name = self.axes[axis][index], Position._fields[axis]
+        named = {it[axis] for it in self.cells if _is_named(key, it[axis][index], against)}
+        references, first = {}, next(iter(named))
+        for position in self.cells:
+            own = position[axis]
+            if own not in named and WORST not in own:
+                # Of several with that name, the one that agrees in the axis's other keys.
+                other = (
+                    first if len(named) == 1 else (*own[:index], first[index], *own[index + 1 :])
+                )
+                references[position] = position._replace(**{name: other})
+        if not references:
+            raise InputError(f"The chosen runs hold nothing to compare with {against}.")
+        return references
+
+    def _key_of(self, value: Any) -> tuple[int, int]:
+        """The axis that has this value, and which of its keys."""
+        for axis, keys in enumerate(self.axes):
+            for index, key in enumerate(keys):
+                if any(_is_named(key, it[axis][index], value) for it in self.cells):
+                    return axis, index
+        known = {it for position in self.cells for axis in position for it in axis}
+        names = map(str, sorted(known - {ABSENT, WORST}, key=sortable))
+        raise unknown("row, place or column for against:", value, names)
 
     def _by_seed(self, position: Position) -> BySeed:
         return self.cells[position].by_seed if position in self.cells else {}
@@ -156,15 +161,8 @@ def _by_start(keys: list[tuple], length: int) -> list[tuple[tuple, list[tuple]]]
     return [(start, list(run)) for start, run in itertools.groupby(keys, lambda it: it[:length])]
 
 
-def _index_of(name: Any, values: tuple) -> int | None:
-    called = (is_called(it, name) or it in (f"DL {name}", str(name).lower()) for it in values)
-    return next((index for index, is_it in enumerate(called) if is_it), None)
-
-
-def _counterpart(values: tuple, named: set[tuple], name: Any) -> tuple:
-    """The only one of that name, or else the one that agrees in the axis's other keys."""
-    first = next(iter(named))
-    if len(named) == 1:
-        return first
-    index = _index_of(name, first) or 0
-    return (*values[:index], first[index], *values[index + 1 :])
+def _is_named(key: str, value: Any, name: Any) -> bool:
+    """A place also goes by its topology, and FL by that name under any key."""
+    if name in ("FL", "DL"):
+        return value in (name, name.lower()) or (key, value, name) == ("topology", ABSENT, "FL")
+    return is_called(value, name) or value == f"DL {name}"

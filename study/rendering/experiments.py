@@ -9,8 +9,10 @@ from common.learning.metrics import NAMES
 from common.store.results import SCORED
 from study.analysis.conditions import ATTACK_KEYS, PLACE_KEYS, Condition, facets, split
 from study.analysis.curves import Curves
+from study.analysis.differences import keys_to_tell_apart
 from study.analysis.grid import WORST, Grid
-from study.analysis.selection import PLACE, Selection
+from study.analysis.run_frame import PLACE
+from study.analysis.selection import Selection
 from study.rendering.findings import Finding, Panel
 from study.rendering.names import Names
 from study.rendering.plots import panels_of
@@ -40,7 +42,7 @@ class Experiment:
         grid = Grid(self.selection, rows, self.columns, "score")
         numbers = grid.means()
         table = table_of(grid, numbers, self.names)
-        return Finding(self.title, self._verdict(grid, numbers), tables=[table])
+        return Finding(f"Runs with {self.title}", self._verdict(grid, numbers), tables=[table])
 
     def curves(self, most: int) -> list[Panel]:
         """A panel for each defence and place, with a line for each attack."""
@@ -75,6 +77,6 @@ def experiments(conditions: Sequence[Condition]) -> Iterator[Experiment]:
         if any(condition.scored.results for condition in members):
             results = [result for condition in members for result in condition.results]
             selection = Selection.of(results, {})
-            keys = selection.keys_to_tell_apart(["aggregator", PLACE, "attack"])
+            keys = keys_to_tell_apart(selection.runs, ["aggregator", PLACE, "attack"])
             columns, rows = split(dict.fromkeys(key for key in keys if key != PLACE), ATTACK_KEYS)
             yield Experiment(title, selection, list(rows), list(columns), Names.of({}, selection))

@@ -1,5 +1,6 @@
 """What tables and plots call a setting and its values."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +8,12 @@ from typing import Any, Self
 
 import pandas as pd
 
-from common.errors import unknown
+from study.analysis.filters import is_called, short_name
 from study.analysis.grid import WORST
-from study.analysis.selection import ABSENT, PLACE, Selection, is_called, short_name
+from study.analysis.run_frame import ABSENT, NOT_SETTINGS, PLACE
+from study.analysis.selection import Selection
+
+log = logging.getLogger("fldl")
 
 _SPEAK_FOR_THEMSELVES = (
     *("aggregator", "attack", "dataset", "model", "partition"),
@@ -33,13 +37,11 @@ class Names:
 
     @classmethod
     def of(cls, given: Mapping[str, str], selection: Selection) -> Self:
-        columns = selection.store.drop(columns=["result", "condition"])
+        columns = selection.store.drop(columns=list(NOT_SETTINGS))
         values = {it for key in columns for it in columns[key].unique() if isinstance(it, str)}
         for name in given.keys() - {*columns, *_KEYS, WORST}:
-            if not any(is_called(it, name) for it in values):
-                raise unknown(
-                    "value in names:", name, sorted(set(map(short_name, values)) - {ABSENT})
-                )
+            if not any(is_called(it, name) for it in values):  # one list may serve several stores
+                log.warning("Not used: names.%s, as no stored run has such a value.", name)
         counts = Counter(map(short_name, values))
         return cls(given, frozenset(name for name, count in counts.items() if count > 1))
 

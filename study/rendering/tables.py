@@ -8,6 +8,7 @@ import pandas as pd
 
 from common.errors import listing
 from study.analysis.conditions import Condition
+from study.analysis.differences import further_differences
 from study.analysis.grid import WORST, Grid
 from study.analysis.selection import Selection
 from study.analysis.values import Value
@@ -41,7 +42,7 @@ def table_of(grid: Grid, numbers: pd.DataFrame, names: Names, against: Any = Non
 def caveats(selection: Selection, keys: list[str], conditions: Iterable[Condition]) -> list[str]:
     """What a reader of the table or plot could not see, and should know."""
     notes, conditions = [], list(conditions)
-    if further := selection.further_differences(keys):
+    if further := further_differences(selection.runs, keys):
         notes.append(f"The runs also differ in {'; '.join(further)}.")
     flags = [flag for condition in conditions for flag in condition.flags]
     if oracles := {it.settings.get("aggregator") for it in conditions if "oracle" in it.flags}:

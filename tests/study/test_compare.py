@@ -78,3 +78,10 @@ def test_a_backdoor_s_success_leads_the_verdict(tiny):
     verdict, _ = compared(tiny, attack="backdoor", topology="ring")
     runs = load_results(tiny.out).query("setting == 'fl' and attack == 'backdoor'")
     assert verdict.startswith(f"The backdoor succeeds {runs.backdoor_success.mean():.1%} of")
+
+
+def test_training_alone_has_no_attacked_bar(tiny):
+    (finding,) = compare(tiny.config(attack="noisy", topology="ring"), seeds=1).findings
+    control, attacked = finding.panels[0].series
+    assert attacked.x[0] == "training alone" and np.isfinite(control.mean).all()
+    assert np.isnan(attacked.mean).tolist() == [True, False, False, False, False]

@@ -1,5 +1,6 @@
 import csv
 import html
+import itertools
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from study import load_results
 from study.analysis.conditions import conditions_of, swept_keys
 from study.audit import audit
+from study.compare import compare
 from study.rendering import overview
 from study.rendering.experiments import experiments
 from study.rendering.leaderboard import leaderboards
@@ -118,3 +120,39 @@ def test_studies_of_format_1_open(tiny):
     assert sorted(study["kind"] for study in stored) == ["audit", "compare", "stress"]
     assert all(study["findings"][0]["verdict"] in html.unescape(page) for study in stored)
     assert "every rule is broken" in page and page.count("<img") == 3
+
+
+def test_studies_of_format_2_open_without_their_runs(tiny):
+    """tests/format_2 has one of each kind. Never regenerate it."""
+    studies = read_store(ROOT / "tests" / "format_2").studies
+    kinds = ["audit", "compare", "published", "reproduce", "stress", "tune"]
+    assert sorted(study.kind for study in studies) == kinds
+    assert all(it.verdict and it.tables for study in studies for it in study.findings)
+    (compared,) = (study for study in studies if study.kind == "compare")
+    gap = compared.data["seats"][""]["in damage"]
+    assert [
+        "in damage",
+        "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * gap[it] for it in ("mean", "low", "high"))),
+    ] in compared.findings[0].tables[-1].rows
+
+
+def test_a_study_stores_numbers_and_shows_the_same_again(tiny):
+    study = compare(tiny.config(attack="non_finite", topology="ring"), seeds=2)
+    (file,) = study.store(str(tiny.out), "").iterdir()
+    assert "%" not in file.read_text() and "points" not in file.read_text()
+    assert repr(read_store(tiny.out).studies[0].findings) == repr(study.findings)
+
+    file.write_text(file.read_text().replace('"rungs"', '"rings"'))
+    assert "is damaged" in read_store(tiny.out).skipped[0]
+    file.write_text('{"format": 3}')
+    assert "newer fldl-bench" in read_store(tiny.out).skipped[0]
+
+
+def test_the_report_opens_with_what_was_found(tiny):
+    for setting, rule, attack in itertools.product(
+        ("fl", "dl"), ("mean", "median"), ("none", "gaussian")
+    ):
+        tiny.run(setting, aggregator=rule, attack=attack, partition="iid", train__lr=0.1)
+    page = report(tiny.out, most_panels=1).read_text(encoding="utf-8")
+    opening = page[page.index("<body>") : page.index("<table")].partition('<h2 id="')[0]
+    assert "Of 4 matched pairs" in opening and "attacks: median, FL, with" in opening

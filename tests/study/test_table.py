@@ -20,7 +20,9 @@ RULES, ATTACKS, SEEDS = ("mean", "median", "trimmed_mean"), ("none", "ipm", "gau
 def grid(digits, tmp_path_factory):
     """A store that is only read."""
     base = {"dataset": "arrays", "dataset.path": str(digits), "model": "linear", "rounds": 6}
-    tiny = Tiny(base | {"partition": "iid", "train.lr": 0.1, "out": str(tmp_path_factory.mktemp("grid"))})
+    tiny = Tiny(
+        base | {"partition": "iid", "train.lr": 0.1, "out": str(tmp_path_factory.mktemp("grid"))}
+    )
     for setting in ("fl", "dl"):
         for rule, attack, seed in np.ndindex(3, 3, 3):
             choices = {"aggregator": RULES[rule], "attack": ATTACKS[attack], "topology": "torus"}
@@ -80,6 +82,8 @@ def test_against_may_name_a_place(grid):
     gap = cells(table(grid, against="FL")).loc["median", "DL torus", "ipm"]["mean"]
     fl, dl = (by_seed(grid, "score_mean", it, "median", "ipm") for it in ("fl", "dl"))
     assert gap == pytest.approx((dl - fl).mean())
+    by_graph = table(grid, rows="topology", aggregator="median", attack="ipm", against="FL")
+    assert list(by_graph["mean"]) == [gap]
 
 
 def test_the_best_is_marked_with_those_that_cannot_be_told_from_it(grid):
@@ -148,7 +152,7 @@ def test_a_missing_cell_is_missing_and_so_is_its_worst_case(cli, tiny):
 def test_the_command_prints_and_writes_the_same_numbers(cli, grid, tmp_path):
     out = shutil.copytree(grid, tmp_path / "copy")
     name = r"=Ours & $\co_%"
-    arguments = ["aggregator=median,mean", f"names.median='{name}'", "file=main"]
+    arguments = ["aggregator=median,mean", f"names.median='{name}'", "names.medain=M", "file=main"]
     outcome = cli("study.table", f"out={out}", *arguments)
     written = pd.read_csv(out / "tables" / "main.csv")
     expected = table(grid, aggregator=["median", "mean"])
@@ -156,6 +160,7 @@ def test_the_command_prints_and_writes_the_same_numbers(cli, grid, tmp_path):
     assert list(written["mean"]) == pytest.approx(list(expected["mean"]))
     latex = (out / "tables" / "main.tex").read_text(encoding="utf-8")
     assert r"=Ours \& \$\textbackslash{}co\_\%" in latex and name in outcome.out
+    assert "Not used: names.medain" in outcome.err
     assert latex.count(r"\mathbf") == outcome.out.count("*") == expected.best.sum()
     assert all(
         f"{100 * it:.1f}" in text for it in expected["mean"] for text in (latex, outcome.out)
@@ -186,7 +191,6 @@ def test_another_question_gets_other_files(cli, tiny):
         ("value=damge", "Did you mean 'damage'"),
         ("value=backdoor", "has a backdoor success"),
         ("against=medain", "Did you mean 'median'"),
-        ("names.medain=Median", "Did you mean 'median'"),
         ("rows=attack", "two axes"),
         ("columns=null", "attack ("),
         ("file=../x", "not valid"),
