@@ -14,6 +14,7 @@ from common.cli.picture import style
 from common.cli.query import query_entry_point
 from common.errors import InputError, listing
 from study.analysis.curves import Curves
+from study.analysis.run_frame import PLACE
 from study.rendering import export, figures
 from study.rendering.names import Names
 from study.rendering.plots import panels_of
@@ -72,10 +73,10 @@ def _plot(options: Options, filters: Mapping[str, Any]) -> tuple[Figure, pd.Data
             f"That makes {lines} lines in {len(contents)} panels, and a figure holds "
             f"{_MOST_LINES} in {_MOST_PANELS}. Add a filter."
         )
+    inches = _WIDTHS.get(options.width) or float(options.width)
+    places = points[PLACE].nunique() if PLACE in curves.panels else 1
     with style():
-        figure = figures.panels(
-            contents, styles, _WIDTHS.get(options.width) or float(options.width)
-        )
+        figure = figures.panels(contents, styles, inches, abreast=places)
     styles.save(options.out)
     points = names.applied_to(points, [*curves.panels, *curves.lines])
     return cover_text_in(figure), points, _caption(curves, points)

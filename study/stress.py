@@ -46,7 +46,7 @@ _UNDEFENDED = CONTROL | {"aggregator": "mean", "pre": [], "strategy": "shared"}
 
 
 class Options(Precision):
-    budget: Annotated[int, Field(ge=8)] = 60
+    budget: Annotated[int, Field(ge=8)] = 80
     """Runs in the search for each rule's worst attack and seat, in each setting."""
     tune: bool = True
     """Whether to tune the options that were not set."""
@@ -56,7 +56,7 @@ class Options(Precision):
 def stress(
     configs: Sequence[Config],
     seeds: int = 3,
-    budget: int = 60,
+    budget: int = 80,
     sweep: Sweep | None = None,
     *,
     most_seeds: int | None = None,

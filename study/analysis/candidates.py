@@ -29,6 +29,8 @@ _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     ("ipm", 0.25), ("noisy", 0), ("dissensus", 0.5), ("sign_flip", 5), ("gaussian", 0.01),
 ]  # fmt: skip
 _LEAST_SHRINKING = 0.1
+CLIMBED = ("epsilon", "sharpness", "memory", "shrinking")
+"""The numbers that a search varies, those that matter most first."""
 
 
 def starting_attacks(one_message: bool) -> list[Changes]:
@@ -55,22 +57,32 @@ def backdoors(rounds: int, attackers: int) -> list[Changes]:
     ]
 
 
-def neighbours_of(changes: Changes, factor: float) -> list[Changes]:
-    """The same attack, with one of its numbers multiplied or divided by the factor."""
-    factors, strength = (factor, 1 / factor), changes.get("epsilon")
-    if isinstance(strength, int | float) and strength:
+def neighbours_of(changes: Changes, option: str, factor: float, rounds: int) -> list[Changes]:
+    """The same attack with that one of `CLIMBED` multiplied and divided, if it has the option."""
+    attack, factors = _adaptive_in(changes), (factor, 1 / factor)
+    if option == "epsilon":
+        strength = changes.get("epsilon")
+        if not isinstance(strength, int | float):
+            return []
         return [changes | {"epsilon": _rounded(strength * it)} for it in factors]
-    if not (attack := _adaptive_in(changes)):
+    now = attack.get(option, ATTACKS.options_of(Adaptive)[option].default)
+    if not attack or now is None:
         return []
-    now = {name: it.default for name, it in ATTACKS.options_of(Adaptive).items()} | attack
-    steps: list[dict[str, float]] = [
-        {"sharpness": _rounded(now["sharpness"] * it)} for it in factors
-    ]
-    if now["memory"]:
-        steps += [{"memory": max(1, round(now["memory"] * it))} for it in factors]
-    shrinking = [_rounded(now["shrinking"] * it) for it in factors if now["shrinking"]]
-    steps += [{"shrinking": it} for it in shrinking or [_LEAST_SHRINKING]]
-    return [changes | {"attack": attack | step} for step in steps]
+    values: list[float] = [_rounded(now * it) for it in factors]
+    if option == "shrinking" and not now:
+        values = [_LEAST_SHRINKING]
+    if option == "memory":  # which acts weakly, and not at all beyond the run's length
+        lengths = (max(1, round(min(now, rounds) * it**2)) for it in factors)
+        values = [length for length in lengths if length < rounds]
+    return [changes | {"attack": attack | {option: value}} for value in values]
+
+
+def sent_to_all_alike(changes: Changes) -> list[Changes]:
+    """In DL, one message can drag all neighbours one way where their own would not."""
+    attack = changes.get("attack")
+    name = attack["name"] if isinstance(attack, dict) else attack
+    kind: Any = ATTACKS.builtins.get(str(name))
+    return [changes | {"adversary.consistent": True}] if kind and kind.has_fl_form else []
 
 
 def thorough(changes: Changes) -> Changes:

@@ -44,22 +44,22 @@ def race(
         if not merits:
             break
         affordable = budget // len(groups[close[0]])
-        ranked = sorted(merits, key=lambda key: -merits[key].mean())
-        close = ranked if seed + 1 < seeds_for_all else _close_to_the_leader(ranked, merits)
-        close = close[: max(1, affordable)]
+        close = _close_to_the_leader(merits, seeds_for_all)[: max(1, affordable)]
         if len(close) == 1:
             break
     return {key: runs[key] for key in dict.fromkeys([*close, *runs]) if key in runs}
 
 
-def _close_to_the_leader(ranked: list[Key], merits: dict[Key, np.ndarray]) -> list[Key]:
+def _close_to_the_leader(merits: dict[Key, np.ndarray], seeds_for_all: int) -> list[Key]:
     """The leader, and then those that further seeds could put clearly above it."""
-    leader, *others = ranked
+    leader, *others = sorted(merits, key=lambda key: -merits[key].mean())
 
     def could_lead(key: Key) -> bool:
         deficits = merits[leader] - merits[key]
         if abs(deficits).max() < _ALL_THE_SAME:
             return False
+        if len(deficits) < seeds_for_all:
+            return True
         if len(deficits) == 1:
             return deficits[0] < _NOISE_OF_ONE_SEED
         error = deficits.std(ddof=1) / np.sqrt(len(deficits))

@@ -1,5 +1,6 @@
 """The search for a rule's worst attack and seat, on validation data."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from study.analysis.tasks import Task, runs_of
 MEAN, ONE_NODE = "score_mean", "score_worst"  # the two measures that attacks are ranked by
 BACKDOOR = "backdoor_success"
 _FIRST_ATTACKS, _FINALISTS = 5, 3
-_SHARE_FOR_ATTACKS, _SHARE_FOR_SEATS, _SHARE_FOR_THE_RACE = 0.3, 0.3, 0.2  # of the budget
+_SHARE_FOR_ATTACKS, _SHARE_FOR_SEATS, _SHARE_FOR_THE_RACE = 0.25, 0.2, 0.3  # of the budget
 _FACTORS = (2, 2**0.5)  # the climb's steps
 _PROGRESS = 0.003  # in score: any less ends a climb
 _AS_BAD_AS_CAN_BE = 0.02  # above the lowest possible score
@@ -69,6 +70,8 @@ class _Trials:
     def __init__(self, search: Search, budget: int) -> None:
         self._search, self.budget = search, budget
         self.ranked: list[Scored] = []
+        self.leaders: list[Changes] = []
+        """Each that has been the worst, in turn."""
 
     def add(self, attacks: Sequence[Changes], keep: int = 0) -> Task[None]:
         """As many of the new ones as leave `keep` runs, unless there is no more harm to do."""
@@ -79,6 +82,8 @@ class _Trials:
         self.budget -= len(attacks)
         self.ranked += yield from self._search.scores(attacks)
         self.ranked.sort(key=lambda it: it.summary[MEAN])
+        if self.ranked and self.leader not in self.leaders:
+            self.leaders.append(self.leader)
 
     @property
     def leader(self) -> Changes:
@@ -108,15 +113,17 @@ def find_worst_case(search: Search, budget: int) -> Task[None]:
     unlike = [it.changes for it in trials.ranked[:_FINALISTS]]
     leaders = unlike[: for_seats // max(1, len(other_seats))]
     yield from trials.add([it | seat for it in leaders for seat in other_seats])
-    yield from _climb(trials, keep=max(_FINALISTS, int(_SHARE_FOR_THE_RACE * budget)))
+    for_the_race = max(_FINALISTS, int(_SHARE_FOR_THE_RACE * budget))
+    yield from trials.add(_with_one_message(search, trials.leader), keep=for_the_race)
+    yield from _climb(trials, search.config.rounds, keep=for_the_race)
 
-    finalists = _finalists(search, trials.leader, unlike)[: trials.budget]
+    finalists = _finalists(trials, unlike)[: trials.budget]
     runs = yield from race(
         range(len(finalists)),
         lambda number, offset: [search.trial(finalists[number], offset)],
         lambda runs: -runs[0].score,
         trials.budget - len(finalists),
-        seeds_for_all=2,
+        seeds_for_all=3,
     )
     search.worst[MEAN] = finalists[next(iter(runs))]
     raced = [Scored(finalists[number], it.results[0].summary) for number, (it,) in runs.items()]
@@ -157,22 +164,34 @@ def control_of(changes: Changes) -> Changes:
     return seat_of(changes) | CONTROL
 
 
-def _climb(trials: _Trials, keep: int) -> Task[None]:
-    """A pattern search over the leader's numbers, in long steps and then in short ones."""
-    for factor in _FACTORS:
-        before = math.inf
-        while trials.lowest < before - _PROGRESS:
-            before, centre = trials.lowest, candidates.thorough(trials.leader)
-            yield from trials.add([centre, *candidates.neighbours_of(centre, factor)], keep)
-
-
-def _finalists(search: Search, leader: Changes, unlike: list[Changes]) -> list[Changes]:
-    """All in the leader's seat."""
-    finalists = [leader, candidates.with_planning(leader)]
+def _with_one_message(search: Search, leader: Changes) -> list[Changes]:
+    """In DL: the leader, and the worst attack on the server, sent to all neighbours alike."""
+    attacks = [leader] if search.setting == "dl" else []
     if search.federated and search.federated.worst:
-        # Whatever works against the server can be sent to all neighbours too.
-        finalists.append(search.federated.worst[MEAN] | {"adversary.consistent": True})
-    seated = [_without_seat(it) | seat_of(leader) for it in finalists + unlike]
+        attacks.append(_without_seat(search.federated.worst[MEAN]) | seat_of(leader))
+    return [alike for attack in attacks for alike in candidates.sent_to_all_alike(attack)]
+
+
+def _climb(trials: _Trials, rounds: int, keep: int) -> Task[None]:
+    """Along one of the leader's numbers at a time, until a pass over them all gains nothing."""
+    yield from trials.add([candidates.thorough(trials.leader)], keep)
+    before_the_pass = math.inf
+    while trials.lowest < before_the_pass - _PROGRESS:
+        before_the_pass = trials.lowest
+        for option, factor in itertools.product(candidates.CLIMBED, _FACTORS):
+            before = math.inf
+            while trials.lowest < before - _PROGRESS:
+                before, centre = trials.lowest, candidates.thorough(trials.leader)
+                yield from trials.add(
+                    candidates.neighbours_of(centre, option, factor, rounds), keep
+                )
+
+
+def _finalists(trials: _Trials, unlike: list[Changes]) -> list[Changes]:
+    """All in the leader's seat. What led after each gain stays in, as one seed can mislead."""
+    leader, *earlier = trials.leaders[::-1]
+    finalists = [leader, *earlier[:_FINALISTS], candidates.with_planning(leader), *unlike]
+    seated = [_without_seat(it) | seat_of(leader) for it in finalists]
     return [it for number, it in enumerate(seated) if it not in seated[:number]]
 
 

@@ -27,8 +27,13 @@ def files(draw: Callable[..., Figure], *arguments: Any, dpi: int = 130) -> dict[
         return {kind: rendered(figure, kind, dpi) for kind in ("png", "pdf")}
 
 
-def panels(contents: Sequence[Panel], styles: Styles, width: float = PAGE) -> Figure:
-    """With one legend, as a colour means the same in each. Panels of one kind share their axes."""
+def panels(
+    contents: Sequence[Panel], styles: Styles, width: float = PAGE, abreast: int = 1
+) -> Figure:
+    """With one legend, as a colour means the same in each. Panels of one kind share a y axis.
+
+    So many as are `abreast` stay in one row, if they fit.
+    """
     labels = {_identity(it): it.label for panel in contents for it in panel.series}
     looks, alike = (
         styles.for_figure(labels),
@@ -39,9 +44,11 @@ def panels(contents: Sequence[Panel], styles: Styles, width: float = PAGE) -> Fi
     legend_rows = math.ceil(len(labels) / legend_columns) if any(labels.values()) else 0
 
     has_bars = any(map(_has_bars, contents))
-    columns = _even_columns(len(contents), int(width / (3 if has_bars else _NARROWEST_PANEL)))
+    fitting = int(width / (3 if has_bars else _NARROWEST_PANEL))
+    abreast = abreast if abreast <= fitting else 1
+    columns = abreast * _even_columns(math.ceil(len(contents) / abreast), fitting // abreast)
     rows, panel_width = math.ceil(len(contents) / columns), width / columns
-    height = min(0.62 * panel_width + 0.5, 2.4) + (0.7 if has_bars else 0)
+    height = min(0.62 * panel_width + 0.7, 2.4) + (0.7 if has_bars else 0)
     figure = Figure(figsize=(width, rows * height + 0.17 * legend_rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharey=alike, squeeze=False).flatten()
     handles: dict[str, Any] = {}

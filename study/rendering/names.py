@@ -51,7 +51,8 @@ class Names:
         return numbers.assign(**renamed) if self.given else numbers
 
     def key(self, key: str) -> str:
-        return self.given.get(key, _KEYS.get(key, key))
+        """A rule's option goes by its own name."""
+        return self.given.get(key, _KEYS.get(key, key.removeprefix("aggregator.")))
 
     def value(self, key: str, value: Any) -> str:
         if value == ABSENT:

@@ -52,7 +52,7 @@ def test_a_search_keeps_to_its_budget_and_ends_on_the_worst_that_it_raced(tiny, 
 
 
 def test_every_seat_of_a_torus_is_tried_where_they_border_different_data(tiny):
-    _, runs = searched(tiny, 30, aggregator="median", topology="torus")
+    _, runs = searched(tiny, 40, aggregator="median", topology="torus")
     assert runs["adversary.nodes"].nunique() == 9
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from study import load_results
-from tests.common.store.test_store import start, wait_for
+from tests.common.store.test_resuming import start, wait_for
 from tests.conftest import ROOT
 
 ISOLATED = [

@@ -11,7 +11,7 @@ from common.run import loop
 from examples import rules, subclasses
 from fl import RobustStrategy
 from tests.cases.subclasses import KeepOwn, Ramp
-from tests.common.store.test_store import stop_after
+from tests.common.store.test_resuming import stop_after
 from tests.conftest import measured_in
 
 
