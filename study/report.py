@@ -1,6 +1,7 @@
 """One HTML page, with its figures and tables as files, from stored results alone."""
 
 import base64
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,7 +33,7 @@ _PANELS_A_FIGURE, _MOST_ROWS_IN_A_MAP = 6, 40
 
 class Options(Section):
     most_panels: Count = 18
-    """The most experiments, panels of curves, and graphs, of each. One table holds all runs."""
+    """The most experiments, and panels of curves. There are a third as many graphs."""
 
 
 @dataclass
@@ -89,8 +90,9 @@ def _parts(store: Store, most: int) -> Iterator[Part]:
         yield Part(pairs)
     yield from _experiments(final, most)
     if examples := overview.examples(final):
-        drawings = [partial(figures.graphs, some) for some in _in_figures(examples[:most])]
-        text = [_cut_to(most, "graphs")] if len(examples) > most else []
+        shown = examples[: math.ceil(most / 3)]  # each has a colour bar, and is slow to draw
+        drawings = [partial(figures.graphs, some) for some in _in_figures(shown)]
+        text = [_cut_to(len(shown), "graphs")] if len(examples) > len(shown) else []
         yield Part(Finding("Each node's score", text=text), list(drawings))
     if final:
         trials = len(conditions) - len(final)

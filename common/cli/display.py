@@ -70,6 +70,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     (console if console.is_terminal else _Console(width=400, **_CONSOLE)).print(grid)
 
 
+def width() -> int:
+    """That of the terminal, or for a file what most screens show."""
+    return console.width if console.is_terminal else 160
+
+
 def show_logs() -> None:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

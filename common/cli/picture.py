@@ -67,9 +67,11 @@ def style() -> Iterator[None]:
 
 
 def rendered(figure: Figure, kind: str = "png", dpi: int = 130) -> bytes:
+    if engine := figure.get_layout_engine():  # or each format would be drawn twice, to lay it out
+        engine.execute(cover_text_in(figure))
+        figure.set_layout_engine(None)
     content = io.BytesIO()
-    cover_text_in(figure).savefig(content, format=kind, dpi=dpi)
-    figure.set_layout_engine("none")  # which is half the time, and holds for a further format
+    figure.savefig(content, format=kind, dpi=dpi)
     return content.getvalue()
 
 

@@ -91,9 +91,15 @@ class Result:
     def _rows_in(self, name: str) -> list[dict[str, Any]]:
         kinds: dict[str, Any] = {"round": int, "node": from_text}
         with (self.folder / name).open(encoding="utf-8", newline="") as file:
+            lines = csv.reader(file)
+            keys = next(lines)
+            readers = [kinds.get(key, float) for key in keys]
             rows = [
-                {key: kinds.get(key, float)(cell or "nan") for key, cell in row.items()}
-                for row in csv.DictReader(file)
+                {
+                    key: read(cell or "nan")
+                    for key, read, cell in zip(keys, readers, line, strict=True)
+                }
+                for line in lines
             ]
         return [row if "score" in row else row | {"score": row["accuracy"]} for row in rows]
 

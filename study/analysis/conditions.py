@@ -91,9 +91,11 @@ def swept_keys(settings: Iterable[Settings]) -> list[str]:
     keys: list[str] = []
 
     def combinations(chosen: Sequence[str], rows: Sequence[Settings]) -> int:
-        return len({repr([row.get(key) for key in chosen]) for row in rows})
+        return len({tuple(map(row.get, chosen)) for row in rows})
 
     for key in dict.fromkeys([*_LEADING_KEYS, *(key for row in table for key in row)]):
+        if combinations([key], table) < 2:
+            continue
         holders = [row for row in table if key in row]
         choice = [key.partition(".")[0]] if "." in key else []
         varies = combinations([*choice, key], holders) > max(1, combinations(choice, holders))

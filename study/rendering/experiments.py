@@ -60,11 +60,12 @@ class Experiment:
         worst = numbers[(numbers["attack"] == WORST) & (numbers["seeds"] > 2 * numbers["diverged"])]
         if len(grid.rows) < 2 or worst.empty:
             return ""
+        places = worst.groupby(PLACE, sort=False) if grid.axes.place else [("", worst)]
         clauses = []
-        for _, cells in worst.groupby(PLACE, sort=False) if grid.axes.place else [("", worst)]:
-            best = cells.loc[cells["mean"].idxmax()]
-            keys = [*grid.axes.row, *grid.axes.place]
-            clause = f"{self.names.label(keys, best[keys])}, with {best['mean']:.1%}"
+        for place, cells in sorted(places, key=lambda it: it[0] != "FL"):
+            best, keys = cells.loc[cells["mean"].idxmax()], list(grid.axes.row)
+            clause = f"{best['mean']:.1%} with {self.names.label(keys, best[keys])}"
+            clause = f"in {place}, {clause}" if place else clause
             ties = cells["best"].sum() - 1
             clauses.append(f"{clause} ({ties} more cannot be told from it)" if ties > 0 else clause)
         return f"The best worst case under these attacks: {'; '.join(clauses)}."

@@ -50,7 +50,7 @@ def panels(
     rows, panel_width = math.ceil(len(contents) / columns), width / columns
     height = min(0.62 * panel_width + 0.7, 2.4) + (0.7 if has_bars else 0)
     figure = Figure(figsize=(width, rows * height + 0.17 * legend_rows), layout="constrained")
-    grid = figure.subplots(rows, columns, sharey=alike, squeeze=False).flatten()
+    grid = figure.subplots(rows, columns, squeeze=False).flatten()
     handles: dict[str, Any] = {}
     for number, (axes, panel) in enumerate(zip(grid, contents, strict=False)):
         handles |= (_bars if _has_bars(panel) else _lines)(axes, panel, looks)
@@ -60,6 +60,11 @@ def panels(
         _scale(axes, panel, panel_width)
     for axes in grid[len(contents) :]:
         axes.remove()
+    if alike:  # only now, as each band would rescale all that share the axis
+        for number, axes in enumerate(grid[1 : len(contents)], 1):
+            axes.sharey(grid[0])
+            axes.tick_params(labelleft=number % columns == 0)
+        grid[0].autoscale_view(scalex=False)
     if legend_rows:
         # Explicit labels: matplotlib would hide one that starts with an underscore.
         texts = [textwrap.fill(it, int(width / _INCHES_A_LETTER) - 8) for it in labels.values()]
@@ -93,7 +98,7 @@ def exposure(audit: dict[str, Any]) -> Figure:
 
 def heat_map(table: Table, label: str) -> Figure:
     """Of a table of percentages."""
-    rows = [", ".join(row[: table.left]) for row in table.rows]
+    rows = [", ".join(it for it in row[: table.left] if it != "-") for row in table.rows]
     headings = zip(table.groups or [""] * len(table.header), table.header, strict=True)
     columns = [", ".join(filter(None, each)) for each in headings][table.left :]
     cells = [row[table.left :] for row in table.rows]

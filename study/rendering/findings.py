@@ -76,7 +76,25 @@ class Table:
             for row in self.rows
         ]
         display.say(self.caption.replace("Bold:", "Bold and starred:"))
-        display.table(header, rows, self.left)
+        for block in self._blocks():
+            columns = [*range(self.left), *block]
+            shown, *body = ([row[column] for column in columns] for row in (header, *rows))
+            display.table(shown, body, self.left)
+
+    def _blocks(self) -> list[list[int]]:
+        """A grid that is too wide goes on below: each group, and as much of it as fits."""
+        lines = [self.groups, self.header, *self.rows] if self.groups else [self.header, *self.rows]
+        widths = [4 + max(len(str(it)) for it in column) for column in zip(*lines, strict=True)]
+        room, numeric = display.width() - sum(widths[: self.left]), range(self.left, len(widths))
+        if self.numbers is None or sum(widths[self.left :]) <= room:
+            return [list(numeric)]
+        blocks: list[list[int]] = []
+        for column in numeric:
+            is_new_group = self.groups and self.groups[column] != self.groups[column - 1]
+            if not blocks or is_new_group or sum(widths[it] for it in [*blocks[-1], column]) > room:
+                blocks.append([])
+            blocks[-1].append(column)
+        return blocks
 
 
 @dataclass

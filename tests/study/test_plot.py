@@ -94,7 +94,9 @@ def test_a_colour_and_marker_mean_one_thing_in_all_figures(tiny):
     assert (second["_Ours"], second["mean"]) == (first["median"], first["mean"])
     assert len({colour for colour, _ in [*second.values(), *third.values()]}) == 5
     assert [axes.get_title() for axes in figure.axes] == ["FL", "DL complete"]
+    ys = np.concatenate([line.get_ydata() for axes in figure.axes for line in axes.lines])
     for axes in figure.axes:
+        assert axes.get_ylim()[0] < ys.min() < ys.max() < axes.get_ylim()[1]
         assert [(it.get_color(), it.get_marker()) for it in axes.lines] == list(second.values())
 
 
@@ -126,7 +128,7 @@ def test_runs_of_format_1_are_plotted_over_rounds_but_have_no_seconds(tiny):
 def test_a_chinese_name_is_drawn_or_else_said_to_need_a_font(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("fldl"), "propagate", True)
     fonts._warn_of_boxes.cache_clear()
-    figure = Figure()
+    figure = Figure(layout="constrained")
     figure.suptitle("北京 and Zürich")
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

@@ -155,4 +155,6 @@ def test_the_report_opens_with_what_was_found(tiny):
         tiny.run(setting, aggregator=rule, attack=attack, partition="iid", train__lr=0.1)
     page = report(tiny.out, most_panels=1).read_text(encoding="utf-8")
     opening = page[page.index("<body>") : page.index("<table")].partition('<h2 id="')[0]
-    assert "Of 4 matched pairs" in opening and "attacks: median, FL, with" in opening
+    assert "Of 4 matched pairs" in opening and re.search(
+        r"attacks: in FL, [\d.]+% with median;", opening
+    )

@@ -173,6 +173,15 @@ def test_the_command_prints_and_writes_the_same_numbers(cli, grid, tmp_path):
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
 
 
+def test_a_wide_table_is_printed_in_blocks(cli, grid, tmp_path):
+    names = [f"names.{attack}={30 * attack[0]}" for attack in ATTACKS]
+    shown = cli("study.table", f"out={shutil.copytree(grid, tmp_path / 'copy')}", *names).out
+    rows = [line for line in shown.splitlines() if line.startswith(" median")]
+    assert len(rows) == 2 and all(
+        len(row) <= 160 and row.count("\N{PLUS-MINUS SIGN}") == 4 for row in rows
+    )
+
+
 def test_another_question_gets_other_files(cli, tiny):
     tiny.run("dl", aggregator="examples/rules.py:nearest_to_median")
     for question in ([], ["value=traffic"], ["aggregator=nearest_to_median"], []):
