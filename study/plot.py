@@ -96,6 +96,8 @@ def _caption(curves: Curves, points: pd.DataFrame) -> str:
         sentences.append(f"{diverged} runs diverged, and score chance.")
     if missing := points["mean"].isna().sum():
         sentences.append(f"{missing} points are missing or not applicable.")
+    if curves.over_time and (unscored := sum(not it.scored.results for it in conditions)):
+        sentences.append(f"{unscored} lines are left out, as not applicable or failed.")
     if unplaced := curves.without_a_place():
         sentences.append(f"Left out, as no numbers: {curves.x}={listing(unplaced)}.")
     return " ".join(sentences)

@@ -1,12 +1,14 @@
 """A plot's numbers: one point for each panel, line and x."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from common.errors import InputError
 from common.intervals import Estimate
+from study.analysis.conditions import Condition
 from study.analysis.run_frame import ABSENT
 from study.analysis.selection import Selection, place_among
 from study.analysis.values import Value
@@ -44,49 +46,38 @@ class Curves:
         return sorted({x for x in xs if isinstance(x, str)} - {ABSENT})
 
     def _over_a_setting(self) -> list[list]:
-        numeric = {key for key in self.conditions if isinstance(key[-1], int | float)}
-        if not numeric:
-            raise InputError(f"{self.x} is not a number in these runs. study.table can show it.")
-        with_points, rows = {key[:-1] for key in numeric}, []
+        lines: dict[tuple, dict[Any, Condition]] = {}
         for key, condition in self.conditions.items():
-            if key in numeric or (key[-1] == ABSENT and key[:-1] not in with_points):
-                by_seed = self.value.by_seed(condition, self.selection)
-                x = key[-1] if key in numeric else np.nan
-                rows.append([*key[:-1], x, *_numbers(self.value.estimate(by_seed), len(by_seed))])
-        # A point that was never run leaves a gap in its line.
-        xs = {key[-1] for key in numeric}
-        gaps = [(*line, x) for line in with_points for x in xs if (*line, x) not in numeric]
-        rows += [[*key, np.nan, np.nan, np.nan, 0] for key in gaps if self._is_a_gap(key, numeric)]
-        order = self.selection.ordered((tuple(row[:-5]) for row in rows), self.keys[:-1])
-        return sorted(rows, key=lambda row: (order.index(tuple(row[:-5])), row[-5]))
-
-    def _is_a_gap(self, key: tuple, run: set[tuple]) -> bool:
-        """Only if the line's values are among another's: lines may each have their own."""
-        xs: dict[tuple, set] = {}
-        for each in run:
-            xs.setdefault(each[:-1], set()).add(each[-1])
-        return any(xs[key[:-1]] | {key[-1]} <= others for others in xs.values())
+            lines.setdefault(key[:-1], {})[key[-1]] = condition
+        numeric = {
+            line: {x for x in at if isinstance(x, int | float)} for line, at in lines.items()
+        }
+        if not any(numeric.values()):
+            raise InputError(f"{self.x} is not a number in these runs. study.table can show it.")
+        rows = []
+        for line, at in lines.items():
+            # It lacks the points of any line that has all of its own and more.
+            own = numeric[line]
+            xs = sorted(set().union(*(others for others in numeric.values() if own <= others)))
+            for x in xs if own else at.keys() & {ABSENT}:
+                by_seed = self.value.by_seed(at[x], self.selection) if x in at else {}
+                numbers = _numbers(self.value.estimate(by_seed), len(by_seed))
+                rows.append([*line, np.nan if x == ABSENT else x, *numbers])
+        return rows
 
     def _over_time(self) -> list[list]:
-        keys = list(self.conditions)
-        curves = self.value.curves(dict(enumerate(self.conditions.values())), self.selection)
-        if curves["value"].isna().all():
-            raise InputError(f"{self.value.label} is not recorded during a run.")
-        if curves[self.x].isna().any():
-            raise InputError(f"Some of these runs are too old to have recorded their {self.x}.")
         rows = []
-        for number, curve in curves.groupby("condition"):
-            rounds, at_round = np.unique(curve["rounds"], return_inverse=True)
-            _, at_seed = np.unique(curve["seed"], return_inverse=True)
-            table = np.full((len(rounds), at_seed.max() + 1, 2), np.nan)
-            table[at_round, at_seed] = curve[[self.x, "value"]].to_numpy()
-            for seed in range(table.shape[1]):  # a run that diverged early keeps its last value
-                last = at_round[at_seed == seed].max()
-                table[last + 1 :, seed, 1] = table[last, seed, 1]
-            for xs, values in table.transpose(0, 2, 1):
-                values = values[np.isfinite(values)]
-                estimate = self.value.estimate(dict(enumerate(values[:, None])))
-                rows.append([*keys[number], np.nanmean(xs), *_numbers(estimate, len(values))])
+        for key, condition in self.conditions.items():
+            if not (curves := self.value.curves(condition, self.selection)):
+                continue
+            xs, values = np.ma.masked_invalid(curves[self.x]), curves["value"]
+            if xs[:, 0].count() < len(xs):
+                raise InputError(f"Some of these runs are too old to have recorded their {self.x}.")
+            for x, by_seed in zip(xs.mean(0).filled(np.nan), values.T, strict=True):
+                estimate = Estimate.of(by_seed, self.value.least, self.value.most)
+                rows += [] if np.isnan(x) else [[*key, x, *_numbers(estimate, len(by_seed))]]
+        if all(np.isnan(row[-len(_NUMBERS)]) for row in rows):
+            raise InputError(f"These runs have no curve of their {self.value.label}.")
         return rows
 
 

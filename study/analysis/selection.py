@@ -10,7 +10,7 @@ import pandas as pd
 
 from common.config import flatten
 from common.errors import InputError, listing
-from common.store.results import Result
+from common.store.results import SCORED, Result
 from study.analysis.conditions import Condition, settings_of, sortable, split
 from study.analysis.differences import refusal_to_average
 from study.analysis.filters import alternatives, matching
@@ -95,7 +95,8 @@ class Selection:
 
     @cached_property
     def _controls(self) -> dict[str, Result]:
-        controls = self.store["result"][self.store["attack"] == "none"]
+        is_a_control = (self.store["attack"] == "none") & self.store["status"].isin(SCORED)
+        controls = self.store["result"][is_a_control]
         return {_without_the_attack(result): result for result in controls}
 
 

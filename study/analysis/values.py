@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
-import pandas as pd
 
 from common.errors import InputError, listing, unknown
 from common.intervals import Estimate, lowest_score
@@ -17,7 +16,7 @@ from study.analysis.selection import Selection
 
 BySeed = Mapping[int, np.ndarray]
 """A number for each fold of the test data, or just one."""
-_FRACTIONS = ("accuracy", "backdoor_success", "byzantine_weight", "share_lost")
+_FRACTIONS = ("accuracy", "byzantine_weight", "share_lost")
 _OF_THE_RUN = {"bytes_total": "bytes", "seconds_training": "seconds"}
 
 
@@ -40,21 +39,19 @@ class Value:
         results = list(selection.runs["result"])
         metrics = list(dict.fromkeys(result.metric for result in results))
         metric, least = " or ".join(NAMES[it] for it in metrics), min(map(lowest_score, metrics))
-        usual = {
-            "score": (metric, "score_mean", 1, least, 1, "%", 100),
-            "worst_node": (f"worst node's {metric}", "score_worst", 1, least, 1, "%", 100),
-            "damage": ("damage", "score_mean", -1, least - 1, 1 - least, "points", 100),
-            "backdoor": ("backdoor success", "backdoor_success", -1, 0, 1, "%", 100),
-            "traffic": ("traffic", "bytes_total", -1, 0, math.inf, "MB", 1e-6),
-        }
-        if name in ("metric", "score_mean") or [name] == metrics:
-            name = "score"
-        name = {"score_worst": "worst_node", "backdoor_success": "backdoor"}.get(name, name)
-        if name in usual:
-            return cls(name, *usual[name])  # type: ignore[arg-type]
+        usual = [
+            cls("score", metric, "score_mean", 1, least, 1, "%", 100),
+            cls("worst_node", f"worst node's {metric}", "score_worst", 1, least, 1, "%", 100),
+            cls("damage", "damage", "score_mean", -1, least - 1, 1 - least, "points", 100),
+            cls("backdoor", "backdoor success", "backdoor_success", -1, 0, 1, "%", 100),
+            cls("traffic", "traffic", "bytes_total", -1, 0, math.inf, "MB", 1e-6),
+        ]
+        name = "score" if name == "metric" or [name] == metrics else name
+        if found := next((it for it in usual if name in (it.name, it.entry)), None):
+            return found
         entries = {key for it in results for key, value in it.summary.items() if _is_number(value)}
         if name not in entries:
-            raise unknown("value", name, [*usual, *sorted(entries)])
+            raise unknown("value", name, [*(it.name for it in usual), *sorted(entries)])
         label = name.replace("_", " ")
         if any(word in name for word in _FRACTIONS):
             return cls(name, label, name, 1 if "accuracy" in name else -1, 0, 1, "%", 100)
@@ -82,8 +79,10 @@ class Value:
         return selection.only(runs)
 
     def by_seed(self, condition: Condition, selection: Selection) -> BySeed:
-        found = {it.settings["seed"]: self._final(it, selection) for it in condition.scored.results}
-        return {seed: it for seed, it in found.items() if np.isfinite(it).all()}
+        """Nothing if a run has no number, as a diverged one has no loss: the rest would flatter."""
+        pairs = self._with_controls(condition, selection)
+        found = {run.settings["seed"]: self._final(run, control) for run, control in pairs}
+        return found if all(np.isfinite(it).all() for it in found.values()) else {}
 
     def estimate(self, by_seed: BySeed) -> Estimate:
         if not by_seed:
@@ -97,36 +96,45 @@ class Value:
             return Estimate.of([one[seed] - other[seed] for seed in seeds], -span, span)
         return self.estimate(one).minus(self.estimate(other))
 
-    def curves(self, conditions: Mapping[int, Condition], selection: Selection) -> pd.DataFrame:
-        """The value, bytes and seconds for each condition's number, seed and evaluated round."""
-        rows = []
-        for number, condition in conditions.items():
-            for result in condition.scored.results:
-                where = {"condition": number, "seed": result.settings["seed"]}
-                rows += [where | point for point in self._curve(result, selection)]
-        return pd.DataFrame(
-            rows, columns=["condition", "seed", "rounds", "bytes", "seconds", "value"]
+    def curves(self, condition: Condition, selection: Selection) -> dict[str, np.ndarray]:
+        """[seeds, evaluations] of the `value`, and of the rounds, bytes and seconds so far."""
+        column = self.entry.removesuffix("_mean").removesuffix("_worst")
+        column, over_nodes = (
+            _OF_THE_RUN.get(column, column),
+            min if "_worst" in self.entry else None,
+        )
+        curves = []
+        for run, control in self._with_controls(condition, selection):
+            curves.append(_to_the_end(run, run.points(column, over_nodes)))
+            if control:
+                unharmed = _to_the_end(control, control.points(column))
+                curves[-1]["value"] = unharmed["value"] - curves[-1]["value"]
+        return {key: np.array([it[key] for it in curves]) for key in curves[0]} if curves else {}
+
+    def _with_controls(
+        self, condition: Condition, selection: Selection
+    ) -> list[tuple[Result, Result | None]]:
+        """The scored runs. For damage, only those that have a control."""
+        runs = condition.scored.results
+        if self.name != "damage":
+            return [(run, None) for run in runs]
+        return [(run, control) for run in runs if (control := selection.control_of(run))]
+
+    def _final(self, run: Result, control: Result | None) -> np.ndarray:
+        if control:
+            return control.sample - run.sample
+        return (
+            run.sample if self.name == "score" else np.array([run.summary.get(self.entry)], float)
         )
 
-    def _final(self, result: Result, selection: Selection) -> np.ndarray:
-        if self.name == "score":
-            return result.sample
-        if self.name != "damage":
-            return np.array([result.summary.get(self.entry)], float)
-        control = selection.control_of(result)
-        has_control = control and control.status in SCORED
-        return control.sample - result.sample if control and has_control else np.array([math.nan])
 
-    def _curve(self, result: Result, selection: Selection) -> list[dict[str, float]]:
-        column = _OF_THE_RUN.get(
-            self.entry, self.entry.removesuffix("_mean").removesuffix("_worst")
-        )
-        points = result.points(column, min if self.entry.endswith("_worst") else None)
-        if self.name != "damage":
-            return points
-        control = selection.control_of(result)
-        unharmed = {it["rounds"]: it["value"] for it in control.points(column)} if control else {}
-        return [it | {"value": unharmed.get(it["rounds"], math.nan) - it["value"]} for it in points]
+def _to_the_end(run: Result, points: list[dict[str, float]]) -> dict[str, np.ndarray]:
+    """A run that ended early, having diverged, keeps its last value and has no further time."""
+    every, last = run.settings["eval"]["every"], run.settings["rounds"]
+    rounds = [*range(every, last, every), last]
+    beyond = {"bytes": math.nan, "seconds": math.nan}
+    points = points + [points[-1] | beyond | {"rounds": it} for it in rounds[len(points) :]]
+    return {key: np.array([point[key] for point in points]) for key in points[0]}
 
 
 def _is_number(value: object) -> bool:

@@ -73,6 +73,14 @@ def test_curves_go_over_bytes_and_seconds_and_show_the_damage(tiny):
     assert list(worst) == pytest.approx(list(scores[1].min()))
 
 
+def test_damage_goes_on_growing_after_the_attacked_run_has_ended_in_divergence(tiny):
+    control, attacked = (tiny.run("fl", attack=it) for it in ("none", "non_finite"))
+    assert attacked.summary["rounds"] == 1
+    damage = plot(tiny.out, value="damage")[1]["mean"]
+    assert list(damage) == pytest.approx(list(control.metrics.groupby("round").score.mean() - 0.1))
+    assert len(plot(tiny.out, x="bytes", attack="non_finite")[1]) == 1
+
+
 def test_a_point_that_was_not_run_is_a_gap_and_a_control_is_a_level(tiny):
     for attack, strengths in (("ipm", (1, 2, 3)), ("sign_flip", (1, 3)), ("none", (None,))):
         for epsilon in strengths:

@@ -112,6 +112,14 @@ def test_what_a_diverged_run_scores_is_never_the_best(tiny, tmp_path):
     assert frame["mean"][3] > frame["mean"][0]
 
 
+def test_a_loss_is_not_averaged_over_only_the_seeds_that_did_not_diverge(tiny, tmp_path):
+    file = tmp_path / "rule.py"
+    file.write_text("import random\ndef fickle(x):\n    return x.mean(0) / (random.random() < 0.5)")
+    runs = [tiny.run("fl", seed=seed, rounds=1, aggregator=f"{file}:fickle") for seed in range(6)]
+    assert {run.status for run in runs} == {"finished", "diverged"}
+    assert list(table(tiny.out, value="loss").absence) == ["diverged"]
+
+
 @pytest.mark.parametrize(
     ("other", "named", "choice"),
     [
