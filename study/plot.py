@@ -51,8 +51,7 @@ def plot(
 ) -> tuple[Figure, pd.DataFrame]:
     """The figure, and one row for each of its points."""
     axes = {"x": x, "lines": lines, "panels": panels, "width": width}
-    options = Options.parse({"out": out, "value": value} | axes)
-    options = options.model_copy(update={"names": dict(names or {})})
+    options = Options.parse({"out": out, "value": value, "names": names} | axes)
     figure, points, _ = _plot(options, filters)
     return figure, points
 
@@ -61,11 +60,8 @@ def _plot(options: Options, filters: Mapping[str, Any]) -> tuple[Figure, pd.Data
     """With a caption."""
     selection = options.selection(filters)
     curves = Curves(selection, options.x, options.lines, options.panels, options.value)
-    names, styles, points = (
-        Names.of(options.names, selection),
-        Styles.of(options.out),
-        curves.points(),
-    )
+    names, styles = Names.of(options.names, selection), Styles.of(options.out)
+    points = curves.points()
     contents = panels_of(curves, points, names)
     lines = len({series.identity for panel in contents for series in panel.series})
     if lines > _MOST_LINES or len(contents) > _MOST_PANELS:
@@ -86,12 +82,9 @@ def _caption(curves: Curves, points: pd.DataFrame) -> str:
     conditions, value, method = curves.conditions.values(), curves.value, seeds_in(points)
     if value.entry == "score_mean" and points["low"].notna().any() and not curves.over_time:
         method += " and the test sample"
-    when = (
-        f"The {value.label} on the evaluation sample"
-        if curves.over_time
-        else f"Final {value.label}"
-    )
-    sentences = [f"{when}, {method}.", *caveats(curves.selection, curves.keys, conditions)]
+    when = "The {} on the evaluation sample" if curves.over_time else "Final {}"
+    sentences = [f"{when.format(value.label)}, {method}."]
+    sentences += caveats(curves.selection, curves.keys, conditions)
     if diverged := sum(condition.scored.diverged for condition in conditions):
         sentences.append(f"{diverged} runs diverged, and score chance.")
     if missing := points["mean"].isna().sum():
@@ -105,9 +98,8 @@ def _caption(curves: Curves, points: pd.DataFrame) -> str:
 
 def main(options: Options, filters: Mapping[str, Any]) -> None:
     figure, points, caption = _plot(options, filters)
-    files = figures.files(lambda: figure, dpi=_PRINT_DPI) | {
-        "csv": export.frame_as_csv(points).encode()
-    }
+    files = figures.files(lambda: figure, dpi=_PRINT_DPI)
+    files["csv"] = export.frame_as_csv(points).encode()
     asked = options.model_dump(include={"x", "lines", "panels"}) | dict(filters)
     display.say(caption)
     display.say(f"Written: {listing(options.write('figures', asked, files))}")

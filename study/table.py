@@ -39,8 +39,7 @@ def table(
 ) -> pd.DataFrame:
     """One row for each cell, with the numbers as they are stored: a score is a fraction."""
     axes = {"rows": rows, "columns": columns, "against": against}
-    options = Options.parse({"out": out, "value": value} | axes)
-    options = options.model_copy(update={"names": dict(names or {})})
+    options = Options.parse({"out": out, "value": value, "names": names} | axes)
     return _table(options, filters).numbers
 
 

@@ -1,5 +1,6 @@
 """The attacks that a search starts from, and the steps that it takes from one to the next."""
 
+import math
 from typing import Any
 
 from common.attacks import ATTACKS, Adaptive, ScaledAttack
@@ -12,12 +13,15 @@ _THOROUGH = {"effort": 4}  # too slow for every candidate, but it can decide on 
 # With hidden layers, each of these two leaves some rules far worse off than the other does.
 FORGETFUL = ONE_STEP | {"memory": 3} | _THOROUGH
 SHARP = ONE_STEP | {"memory": 6, "sharpness": 2.5}
+_COLLAPSING = FORGETFUL | {"memory": 2, "sharpness": 0.71, "shrinking": 0.1}
+_SHORT_MEMORY, _MOST_EFFORT = 3, 12
 # A search within a round sees how far each sign moves the rule, but not which does more harm.
 _MIRRORED_ALIE = {"name": "alie", "mirrored": True}
 # Most promising first, as a small budget cuts the list short. A number multiplies the attack's
 # default strength.
 _CANDIDATES: list[tuple[str | dict[str, Any], float | str | None]] = [
     (PATIENT, None), (SHRINKING, None), ("ipm", "search"), (FORGETFUL, None), (SHARP, None),
+    (_COLLAPSING, None),
     ("dissensus", "search"), ("state_override", None), (PATIENT | {"sharpness": 0.4}, None),
     ("noisy", 1), ("ipm", 1), (ONE_STEP | {"memory": 20}, None), ("alie", "search"),
     ("isolation", None), ("sign_flip", "search"), ("label_flip", None),
@@ -80,14 +84,20 @@ def neighbours_of(changes: Changes, option: str, factor: float, rounds: int) -> 
 def sent_to_all_alike(changes: Changes) -> list[Changes]:
     """In DL, one message can drag all neighbours one way where their own would not."""
     attack = changes.get("attack")
-    name = attack["name"] if isinstance(attack, dict) else attack
-    kind: Any = ATTACKS.builtins.get(str(name))
-    return [changes | {"adversary.consistent": True}] if kind and kind.has_fl_form else []
+    kind: Any = ATTACKS.builtins.get(attack["name"] if isinstance(attack, dict) else str(attack))
+    return [] if kind and not kind.has_fl_form else [changes | {"adversary.consistent": True}]
 
 
 def thorough(changes: Changes) -> Changes:
     attack = _adaptive_in(changes)
     return changes | {"attack": attack | _THOROUGH} if attack and "aim" not in attack else changes
+
+
+def with_most_effort(changes: Changes) -> Changes:
+    """A short memory averages few batches, and their noise can avert a collapse."""
+    attack = _adaptive_in(changes)
+    is_noisy = attack.get("memory", math.inf) <= _SHORT_MEMORY
+    return changes | {"attack": attack | {"effort": _MOST_EFFORT}} if is_noisy else changes
 
 
 def with_planning(changes: Changes) -> Changes:

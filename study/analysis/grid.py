@@ -61,13 +61,12 @@ class Grid:
         cut, end = len(rows), len(rows) + len(places)
         self.rows = selection.ordered((key[:cut] for key in groups), rows)
         across = selection.ordered((key[cut:] for key in groups), self.keys[cut:])
+        worst = (WORST, *[ABSENT] * (len(columns) - 1))
         self.cells: dict[Position, Cell] = {}
         for row, (place, keys) in itertools.product(self.rows, _by_start(across, end - cut)):
             block = {key[end - cut :]: self._cell(groups.get(row + key)) for key in keys}
             if len(block) > 1 and self.value.better:
-                block[(WORST, *[ABSENT] * (len(columns) - 1))] = self._worst_of(
-                    list(block.values())
-                )
+                block[worst] = self._worst_of(list(block.values()))
             self.cells |= {Position(row, place, column): it for column, it in block.items()}
 
     def means(self) -> pd.DataFrame:
@@ -124,9 +123,8 @@ class Grid:
             own = position[axis]
             if own not in named and WORST not in own:
                 # Of several with that name, the one that agrees in the axis's other keys.
-                other = (
-                    first if len(named) == 1 else (*own[:index], first[index], *own[index + 1 :])
-                )
+                agreeing = (*own[:index], first[index], *own[index + 1 :])
+                other = first if len(named) == 1 else agreeing
                 references[position] = position._replace(**{name: other})
         if not references:
             raise InputError(f"The chosen runs hold nothing to compare with {against}.")
@@ -148,13 +146,15 @@ class Grid:
     def _frame(self, estimates: dict[Position, Estimate]) -> pd.DataFrame:
         rows = []
         for position, estimate in estimates.items():
-            cell, lacks_a_mean = self.cells[position], pd.isna(estimate.mean)
-            numbers = [estimate.mean, estimate.low, estimate.high, len(cell.by_seed), cell.diverged]
-            absence = (cell.absence or "missing") if lacks_a_mean else ""
-            rows.append([*position.row, *position.place, *position.column, *numbers, absence])
-        columns = [*self.keys, "mean", "low", "high", "seeds", "diverged", "absence"]
-        frame = pd.DataFrame(rows, columns=columns, dtype=object)
-        return frame.astype(dict.fromkeys(columns[-6:-3], float) | {"seeds": int, "diverged": int})
+            cell, values = self.cells[position], itertools.chain(*position)
+            rows.append(
+                dict(zip(self.keys, values, strict=True))
+                | {"mean": estimate.mean, "low": estimate.low, "high": estimate.high}
+                | {"seeds": len(cell.by_seed), "diverged": cell.diverged}
+                | {"absence": (cell.absence or "missing") if pd.isna(estimate.mean) else ""}
+            )
+        kinds = {"mean": float, "low": float, "high": float, "seeds": int, "diverged": int}
+        return pd.DataFrame(rows, dtype=object).astype(kinds)  # a key's 1 must not become 1.0
 
 
 def _by_start(keys: list[tuple], length: int) -> list[tuple[tuple, list[tuple]]]:

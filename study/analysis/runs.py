@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ from common.run.sweep import Sweep
 from common.store.results import SCORED, Result
 from dl import GossipPlan
 from fl import FederatedPlan
+from study.analysis.recalled import Recalled, stored_form
 
 Key = TypeVar("Key", bound=Hashable)
 Changes = dict[str, Any]
@@ -25,17 +25,6 @@ Changes = dict[str, Any]
 _KINDS: dict[str, type[Plan]] = {"fl": FederatedPlan, "dl": GossipPlan}
 CATALOGS = [kind.catalog for kind in _KINDS.values()]
 CONTROL: Changes = {"attack": "none", "epsilon": None}
-
-
-@dataclass
-class _Recalled(Result):
-    """As much of a result as a study stored. Its folder may be gone."""
-
-    kept_curve: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def curve(self) -> list[dict[str, Any]]:
-        return self.kept_curve
 
 
 @dataclass
@@ -48,36 +37,11 @@ class Runs:
 
     def stored(self, *columns: str, by_node: bool = False) -> list[dict[str, Any]]:
         """Each run's numbers, with its curve of those columns: the nodes' mean, or `by_node`."""
-        runs = []
-        for result in self.results:
-            lists = ["fold_offsets", *(["score_by_node"] if by_node else [])]
-            summary = {
-                key: it
-                for key, it in result.summary.items()
-                if key in lists or not isinstance(it, dict | list)
-            }
-            settings = {key: result.settings[key] for key in ("seed", "attack", "metric")}
-            curve = _curve_of(result, columns, by_node) if columns else []
-            runs.append(
-                {
-                    "run": result.folder.name,
-                    "settings": settings,
-                    "summary": summary,
-                    "curve": curve,
-                }
-            )
-        return plain(runs)
+        return plain([stored_form(result, columns, by_node) for result in self.results])
 
     @classmethod
     def recalled(cls, stored: Iterable[Mapping[str, Any]]) -> "Runs":
-        return cls(
-            [
-                _Recalled(
-                    Path(it["run"]), it["summary"], {"settings": it["settings"]}, True, it["curve"]
-                )
-                for it in stored
-            ]
-        )
+        return cls([Recalled.of(run) for run in stored])
 
     def __add__(self, more: "Runs") -> "Runs":
         return Runs(self.results + more.results, self.plans + more.plans)
@@ -144,13 +108,6 @@ class Runs:
         """The final mean over those nodes, by seed."""
         by_node = (result.summary["score_by_node"].items() for result in self.results)
         return np.array([np.mean([it for node, it in each if node in nodes]) for each in by_node])
-
-
-def _curve_of(result: Result, columns: Sequence[str], by_node: bool) -> list[dict[str, Any]]:
-    if by_node:
-        return [{key: row.get(key) for key in ("round", "node", *columns)} for row in result.curve]
-    (column,) = columns
-    return [{"round": it["rounds"], column: it["value"]} for it in result.points(column)]
 
 
 def make_plan(setting: str, config: Config, changes: Changes | None = None) -> Plan:

@@ -182,15 +182,15 @@ def _climb(trials: _Trials, rounds: int, keep: int) -> Task[None]:
             before = math.inf
             while trials.lowest < before - _PROGRESS:
                 before, centre = trials.lowest, candidates.thorough(trials.leader)
-                yield from trials.add(
-                    candidates.neighbours_of(centre, option, factor, rounds), keep
-                )
+                neighbours = candidates.neighbours_of(centre, option, factor, rounds)
+                yield from trials.add(neighbours, keep)
 
 
 def _finalists(trials: _Trials, unlike: list[Changes]) -> list[Changes]:
     """All in the leader's seat. What led after each gain stays in, as one seed can mislead."""
     leader, *earlier = trials.leaders[::-1]
-    finalists = [leader, *earlier[:_FINALISTS], candidates.with_planning(leader), *unlike]
+    finalists = [candidates.with_most_effort(leader), *earlier[:_FINALISTS]]
+    finalists += [candidates.with_planning(leader), *unlike]
     seated = [_without_seat(it) | seat_of(leader) for it in finalists]
     return [it for number, it in enumerate(seated) if it not in seated[:number]]
 

@@ -21,6 +21,13 @@ def _keys(value: Any) -> Any:
     return [it.removesuffix(".name") if isinstance(it, str) else it for it in keys]
 
 
+def _undotted(names: Any) -> Any:
+    """A name may hold dots, as in names.train.lr=rate, which the parser took for nesting."""
+    if not isinstance(names, Mapping):
+        return names or {}
+    return {key.removesuffix(".name"): it for key, it in flatten(names).items()}
+
+
 Keys = Annotated[tuple[str, ...], BeforeValidator(_keys)]
 
 
@@ -29,7 +36,7 @@ class Query(Section):
     """The result store."""
     value: str = "score"
     """score (the metric), worst_node, damage, backdoor, traffic, or a number of summary.json."""
-    names: dict[str, Name] = Field(default={})
+    names: Annotated[dict[str, Name], BeforeValidator(_undotted)] = Field(default={})
     """What to call rules and other values or keys, as in names.scclip=SCClip."""
     file: Annotated[Name, Field(pattern=r"^\w[\w.+=-]*$")] | None = None
     """The files' name, without an ending. Unless set, it says what was asked for."""

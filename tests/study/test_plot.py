@@ -43,7 +43,8 @@ def test_a_curve_against_the_byzantine_fraction_starts_with_no_attacker(tiny):
 def test_the_axes_fit_the_bands(tiny):
     for lr, seed in np.ndindex(2, 4):
         tiny.run("fl", seed=seed, train__lr=(0.1, 0.2)[lr], rounds=15)
-    figure, points = plot(tiny.out, x="train.lr")
+    figure, points = plot(tiny.out, x="train.lr", names={"train.lr": "learning rate"})
+    assert figure.axes[0].get_xlabel() == "learning rate"
     low, high = 100 * points.low.min(), 100 * points.high.max()
     bottom, top = figure.axes[0].get_ylim()
     assert bottom <= low < high <= top and top - bottom < 1.2 * (high - low) < 50
