@@ -125,7 +125,8 @@ def find_worst_case(search: Search, budget: int) -> Task[None]:
         trials.budget - len(finalists),
         seeds_for_all=3,
     )
-    search.worst[MEAN] = finalists[next(iter(runs))]
+    # Effort is not raced: where it matters, seeds differ too much for a few to show it.
+    search.worst[MEAN] = candidates.with_most_effort(finalists[next(iter(runs))])
     raced = [Scored(finalists[number], it.results[0].summary) for number, (it,) in runs.items()]
     search.worst[ONE_NODE] = min(raced + trials.ranked, key=lambda it: it.summary[ONE_NODE]).changes
 
@@ -189,8 +190,7 @@ def _climb(trials: _Trials, rounds: int, keep: int) -> Task[None]:
 def _finalists(trials: _Trials, unlike: list[Changes]) -> list[Changes]:
     """All in the leader's seat. What led after each gain stays in, as one seed can mislead."""
     leader, *earlier = trials.leaders[::-1]
-    finalists = [candidates.with_most_effort(leader), *earlier[:_FINALISTS]]
-    finalists += [candidates.with_planning(leader), *unlike]
+    finalists = [leader, *earlier[:_FINALISTS], candidates.with_planning(leader), *unlike]
     seated = [_without_seat(it) | seat_of(leader) for it in finalists]
     return [it for number, it in enumerate(seated) if it not in seated[:number]]
 
