@@ -136,6 +136,7 @@ def test_runs_of_format_1_are_plotted_over_rounds_but_have_no_seconds(tiny):
 
 def test_a_chinese_name_is_drawn_or_else_said_to_need_a_font(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("fldl"), "propagate", True)
+    fonts._family_with.cache_clear()
     fonts._warn_of_boxes.cache_clear()
     figure = Figure(layout="constrained")
     figure.suptitle("北京 and Zürich")

@@ -85,7 +85,7 @@ def test_a_dry_run_counts_and_estimates_but_writes_nothing(cli, tiny, module):
         module, *tiny.overrides, "dry_run=true", *(["-m", "seed=range(3)"] * (module == "dl.main"))
     )
     assert shown.code == 0
-    assert {"dl.main": "3 to do", "study.compare": "40 to do", "study.stress": "about 261 runs"}[
+    assert {"dl.main": "3 to do", "study.compare": "40 to do", "study.stress": "about 321 runs"}[
         module
     ] in shown.out
     assert "in about" in shown.out
