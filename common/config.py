@@ -263,6 +263,11 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def as_typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the keys of the command line, where a choice goes without its `.name`."""
+    return {key.removesuffix(".name"): value for key, value in flatten(values).items()}
+
+
 def invalid(key: str, error: pydantic.ValidationError, depth: int = 0) -> InputError:
     """One sentence from pydantic's complaints about the alternatives that one key allows."""
     first = error.errors()[0]

@@ -105,7 +105,7 @@ class Estimate:
             return "-"
         values = (self.mean, self.low, self.high)
         mean, low, high = (format(round(scale * value, 9), form) for value in values)
-        return mean if math.isnan(self.margin) else f"{mean} [{low}, {high}]"
+        return f"{mean} [{low}, {high}]" if self.has_interval else mean
 
     @property
     def percent(self) -> str:
@@ -131,7 +131,7 @@ def lowest_score(metric: str) -> float:
     return -1.0 if metric == "r2" else 0.0
 
 
-def unrounded(values: np.ndarray, gap: Estimate | None = None) -> dict[str, Any]:
+def unrounded(values: np.ndarray, gap: Estimate) -> dict[str, Any]:
     """A difference as a study stores it."""
-    gap, by_seed = gap or Estimate.of(values), values.reshape(len(values), -1).mean(1)
+    by_seed = values.reshape(len(values), -1).mean(1)
     return {"mean": gap.mean, "low": gap.low, "high": gap.high, "by_seed": by_seed.tolist()}

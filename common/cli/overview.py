@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from common.cli import display
-from common.config import flatten
+from common.config import as_typed
 from common.intervals import Estimate
 from common.store.results import SCORED, Result
 
 
 def show(results: Sequence[Result], given: Sequence[Mapping[str, Any]]) -> None:
-    cells = [{k.removesuffix(".name"): v for k, v in flatten(values).items()} for values in given]
+    cells = [as_typed(values) for values in given]
     named = dict.fromkeys(key for cell in cells for key in cell if key != "seed")
     keys = [key for key in named if any(cell.get(key) != cells[0].get(key) for cell in cells)]
     groups: dict[tuple[str, ...], dict[str, Result]] = defaultdict(dict)

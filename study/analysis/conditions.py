@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.cli.display import futility_of
-from common.config import Threat, flatten
+from common.config import Threat, as_typed
 from common.store.results import SCORED, Result
 from study.analysis.runs import Runs
 
@@ -61,9 +61,7 @@ def settings_of(result: Result) -> dict[str, Any]:
 
 def plain_values(settings: Settings) -> dict[str, Any]:
     """Under the command line's keys, each with one plain value."""
-    return {
-        key.removesuffix(".name"): single_valued(value) for key, value in flatten(settings).items()
-    }
+    return {key: single_valued(value) for key, value in as_typed(settings).items()}
 
 
 def single_valued(value: Any) -> Any:

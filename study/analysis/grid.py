@@ -85,10 +85,10 @@ class Grid:
             for position, reference in references.items()
         }
         tests = sum(gap.has_interval for gap in gaps.values())
-        frame = self._frame({position: gap.as_one_of(tests) for position, gap in gaps.items()})
+        widened = {position: gap.as_one_of(tests) for position, gap in gaps.items()}
         p_values = [min(gap.p_value * tests, 1) for gap in gaps.values()]
-        signs = [gap.as_one_of(tests).sign for gap in gaps.values()]
-        return frame.assign(p=p_values, significant=[sign != 0 for sign in signs])
+        significant = [gap.sign != 0 for gap in widened.values()]
+        return self._frame(widened).assign(p=p_values, significant=significant)
 
     def _cell(self, condition: Condition | None) -> Cell:
         by_seed = self.value.by_seed(condition, self.selection) if condition else {}

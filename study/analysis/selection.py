@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from common.config import flatten
+from common.config import as_typed
 from common.errors import InputError, listing
 from common.store.results import SCORED, Result
 from study.analysis.conditions import Condition, settings_of, sortable, split
@@ -29,7 +29,7 @@ class Selection:
     def of(cls, results: Iterable[Result], filters: Mapping[str, Any]) -> Self:
         """A filter leaves a run that has no such setting, so FL stays under topology=torus."""
         store = frame_of(results)
-        filters = {key.removesuffix(".name"): it for key, it in flatten(filters).items()}
+        filters = as_typed(filters)
         if "eval.split" not in filters and (store["eval.split"] == "test").any():
             filters["eval.split"] = "test"  # the others are trials, by which options were chosen
         kept, asked = np.ones(len(store), bool), {}

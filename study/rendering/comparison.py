@@ -77,10 +77,10 @@ def _tables(rungs: dict[str, Rung], top: str, gaps: dict[str, Estimate]) -> list
 
 
 def _row(name: str, rung: Rung) -> list[str]:
-    sides = [rung.control] if not rung.is_attacked else [rung.control, rung.attacked]
+    sides = [rung.control, rung.attacked] if rung.is_attacked else [rung.control]
     if diverged := sum(runs.diverged for runs in sides):
         name += f" ({diverged} diverged)"
-    damage = _damage(rung).points if len(sides) > 1 else "-"
+    damage = _damage(rung).points if rung.is_attacked else "-"
     sent = [np.mean(runs["bytes_total"] / runs["rounds"]) for runs in sides if runs.scored]
     traffic = display.size(sent[-1]) if sent else "-"
     return [name, *_scores(rung, ["score_mean", "score_worst"]), damage, traffic]

@@ -35,10 +35,8 @@ def panels(
     So many as are `abreast` stay in one row, if they fit.
     """
     labels = {_identity(it): it.label for panel in contents for it in panel.series}
-    looks, alike = (
-        styles.for_figure(labels),
-        len({(it.x_label, it.y_label) for it in contents}) == 1,
-    )
+    looks = styles.for_figure(labels)
+    alike = len({(it.x_label, it.y_label) for it in contents}) == 1
     longest = _INCHES_A_LETTER * max(map(len, labels.values())) + 0.5
     legend_columns = _even_columns(len(labels), int(width / longest))
     legend_rows = math.ceil(len(labels) / legend_columns) if any(labels.values()) else 0

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from common.config import Name, Section, flatten
+from common.config import Name, Section, as_typed, flatten, listed
 from common.files import write_atomically
 from common.inputs import digest_of
 from study.analysis.selection import Selection
@@ -17,7 +17,7 @@ _LONGEST_STEM = 100
 
 
 def _keys(value: Any) -> Any:
-    keys = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    keys = [] if value is None else listed(value)
     return [it.removesuffix(".name") if isinstance(it, str) else it for it in keys]
 
 
@@ -25,7 +25,7 @@ def _undotted(names: Any) -> Any:
     """A name may hold dots, as in names.train.lr=rate, which the parser took for nesting."""
     if not isinstance(names, Mapping):
         return names or {}
-    return {key.removesuffix(".name"): it for key, it in flatten(names).items()}
+    return as_typed(names)
 
 
 Keys = Annotated[tuple[str, ...], BeforeValidator(_keys)]
