@@ -63,13 +63,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
 
     to_input = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.1307, 0.3081)])
     train = datasets.MNIST(args.data, transform=to_input, download=True)
     by_class = train.targets.argsort(stable=True).tensor_split(args.nodes)
     streams = [batches(Subset(train, shard.tolist()), args.batch) for shard in by_class]
-    first = model_named(args.model)
+    first = model_named(args.model).to(args.device)
     models = [copy.deepcopy(first) for _ in streams]
     optimizers = [torch.optim.SGD(it.parameters(), lr=0.01, momentum=0.9) for it in models]
 
@@ -78,7 +79,7 @@ def main() -> None:
         start = time.perf_counter()
         for model, optimizer, stream in zip(models, optimizers, streams, strict=True):
             for _ in range(args.steps):
-                images, labels = next(stream)
+                images, labels = (it.to(args.device) for it in next(stream))
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(images), labels).backward()
                 optimizer.step()
@@ -87,6 +88,8 @@ def main() -> None:
             for node, model in enumerate(models):
                 others = (updates[:node] + updates[node + 1 :])[: args.neighbours]
                 vector_to_parameters(RULES[args.rule](updates[node], others), model.parameters())
+        if args.device.type == "cuda":
+            torch.cuda.synchronize(args.device)
         seconds.append(time.perf_counter() - start)
     print(f"{1e3 * statistics.median(seconds):.2f}")
 

@@ -26,12 +26,9 @@ def seed_for(seed: int, purpose: str, *position: int) -> int:
 
 
 def uniform(like: Tensor, seed: int, purpose: str, *position: int) -> Tensor:
-    """One row of noise in [0, 1), as wide as `like` and on its device."""
-    if like.is_cuda:  # too much to draw on the host and copy every round
-        generator = torch.Generator(like.device).manual_seed(seed_for(seed, purpose, *position))
-        return torch.rand(1, like.shape[-1], generator=generator, device=like.device)
+    """One row of noise in [0, 1), as wide as `like`. It is the same on any device."""
     noise = stream(seed, purpose, *position).random((1, like.shape[-1]), dtype=np.float32)
-    return torch.from_numpy(noise).to(like)
+    return upload(noise, like.device).to(like.dtype)
 
 
 def uniform_by_key(keys: np.ndarray, seed: int, purpose: str, *position: int) -> np.ndarray:

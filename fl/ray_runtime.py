@@ -104,7 +104,8 @@ class _Actor:
         state = _pop_state(content, federation.task.model.device)
         rank = federation.schedule.roster.ranks.get(node)
         clients = Clients(federation, state, federation.claims, None if rank is None else [rank])
-        return _with_state(clients.reply(node, content), state)
+        with hardware.computing_on(federation.task.model.device):  # this is another process
+            return _with_state(clients.reply(node, content), state)
 
 
 @functools.lru_cache(maxsize=1)

@@ -42,6 +42,15 @@ def digits(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def tokens(tmp_path):
+    """Six word numbers an example, and the class of the first. Word 0 is rare filler."""
+    numbers = np.random.default_rng(0).integers(1, 20, (600, 6))
+    numbers[::50, -1] = 0
+    np.savez(tmp_path / "words.npz", x=numbers, y=numbers[:, 0] % 2)
+    return {"dataset__path": str(tmp_path / "words.npz")}
+
+
 def measured_in(folder):
     """metrics.csv without its last column, the seconds: the only one that a rerun changes."""
     lines = (folder / "metrics.csv").read_text(encoding="utf-8").splitlines()

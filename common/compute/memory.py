@@ -18,7 +18,8 @@ _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     return max(0, min([psutil.virtual_memory().available, *left_in_cgroups(), *_left_in_slurm()]))
 
 

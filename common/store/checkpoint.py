@@ -62,7 +62,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
             kind, value = "ndarray" if value.ndim else "scalar", torch.from_numpy(np.array(value))
         key = str(len(tensors))
         tensors[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return [kind, key]
+        return [kind, key, value.is_cpu]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if kind in _SEQUENCES or kind == "deque":
@@ -80,8 +80,10 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         return value
     kind, content, *detail = value
     if isinstance(content, str):
-        tensor = tensors[content]
-        return tensor.numpy()[()] if kind in ("ndarray", "scalar") else tensor.to(device)
+        tensor, (was_on_the_host,) = tensors[content], detail
+        if kind in ("ndarray", "scalar"):
+            return tensor.numpy()[()]
+        return tensor if was_on_the_host else tensor.to(device)
     items = [_decode(item, tensors, device) for item in content]
     if kind == "repeated":
         return items[0].expand(items[1], *items[0].shape)
