@@ -43,7 +43,7 @@ class SynchronousGrid(Grid):
 
     def __init__(self) -> None:
         self._run = _RUN
-        self._replies: dict[str, Message] = {}
+        self._replies: dict[str, list[Message]] = {}
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -63,12 +63,22 @@ class SynchronousGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {uuid.uuid4().hex: reply for reply in self.send_and_receive(messages)}
-        self._replies |= replies
-        return list(replies)
+        messages = list(messages)
+        for message in messages:  # as Flower's own grids do: the id has no setter
+            vars(message.metadata)["_message_id"] = uuid.uuid4().hex
+        for reply in self.send_and_receive(messages):
+            self._replies.setdefault(reply.metadata.reply_to_message_id, []).append(reply)
+        return [message.metadata.message_id for message in messages]
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> Iterable[Message]:
+        wanted = message_ids if reply_to_message_ids is None else reply_to_message_ids
+        waiting = list(self._replies if wanted is None else wanted)
+        return [reply for key in waiting for reply in self._replies.pop(key, [])]
 
 
 class LocalGrid(SynchronousGrid):

@@ -47,12 +47,13 @@ class Composer:
         store = ConfigStore.instance()
         for group in schema.groups:
             store.repo.pop(group, None)  # those of an earlier command in this process
-        store.store("benchmark_groups", {"defaults": [{group: None} for group in schema.groups]})
+        groups = [{group: None} for group in schema.groups]
+        store.store("benchmark_groups", {"defaults": groups}, replace=True)
         own = [name.removesuffix(".yaml")] if name else []
         search = [f"file://{_checked(Path(folder or '.').absolute())}"] if folder or name else []
         primary = {"defaults": ["benchmark", *own, "_self_"], "hydra": {"searchpath": search}}
-        store.store(PRIMARY, primary)
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        store.store(PRIMARY, primary, replace=True)
+        with hydra.initialize_config_dir(str(CONF)):
             self._loader = GlobalHydra.instance().config_loader()
 
     def unswept(self) -> Job:
@@ -152,7 +153,7 @@ class Composer:
 
 
 def store_choice(group: str, name: str) -> None:
-    ConfigStore.instance().store(name, {"name": name}, group)
+    ConfigStore.instance().store(name, {"name": name}, group, replace=True)
 
 
 def _settings_in(root: DictConfig) -> dict[str, Any]:

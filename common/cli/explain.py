@@ -56,7 +56,7 @@ def show_config(configs: Sequence[Config], job: Job, flags: argparse.Namespace) 
 
 def show_info(topic: str, composer: Composer, job: Job) -> None:
     """Hydra's own report, with the plain values and the defaults as one last layer."""
-    ConfigStore.instance().store("values", job.settings, PRIMARY, package="_global_")
+    ConfigStore.instance().store("values", job.settings, PRIMARY, package="_global_", replace=True)
     chosen = job.config().hydra.runtime.choices.items()
     built_in = [f"{group}={name}" for group, name in chosen if name in job.schema.choices(group)]
     files = composer.files_in(job.overrides)
@@ -73,7 +73,7 @@ def complete(request: Sequence[str], composer_of: Callable[[list[str]], Composer
     composer = composer_of([text for text in before[3:] if text])  # after python -m module
     store = ConfigStore.instance()
     search = {"hydra": store.load(f"{PRIMARY}.yaml").node.hydra}
-    store.store("completion", composer.unswept().settings | search)
+    store.store("completion", composer.unswept().settings | search, replace=True)
     with env_override({"COMP_LINE": f"fldl-bench {word}"}):
         _ask_hydra(composer.schema, "completion", "--shell-completion", action)
 
@@ -83,7 +83,7 @@ def _ask_hydra(schema: Schema, config_name: str, *arguments: str) -> None:
         for name in schema.choices(group):
             store_choice(group, name)
     with attribute_set(sys, "argv", [sys.argv[0], *arguments]):
-        hydra.main(str(CONF), config_name, version_base="1.3")(lambda _: None)()
+        hydra.main(str(CONF), config_name)(lambda _: None)()
 
 
 def key_lines(
@@ -106,10 +106,7 @@ def key_lines(
 def key_list(schema: Schema) -> str:
     lines = key_lines([*schema.options.keys(), *Config.keys()], schema.catalogs)
     experiments = ", ".join(sorted(file.stem for file in CONF.glob("experiment/*.yaml")))
-    closing = (
-        "Options in brackets are set as aggregator.tau=2. hydra/launcher=joblib runs a sweep in "
-        f"parallel. +experiment= takes {experiments}."
-    )
+    closing = f"Options in brackets are set as aggregator.tau=2. +experiment= takes {experiments}."
     return "\n".join([*lines, "", *textwrap.wrap(closing, 100)])
 
 

@@ -19,7 +19,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from common.cli.command import Command, SweepOptions
 from common.cli.composer import PRIMARY, Composer
 from common.cli.job import Job, is_plugin
-from common.cli.launchers import same_imports
+from common.cli.launchers import ANY_TARGET, same_imports
 from common.compute.process import quiet_ray
 from common.config import flatten
 from common.errors import InputError, WorkFailed
@@ -120,7 +120,7 @@ def run_sweeper(score: Score | None, composer: Composer) -> None:
     plugins_log.setLevel(logging.INFO)
 
     callbacks.notify("on_multirun_start", config=config, config_name=PRIMARY)
-    context = HydraContext(trials, callbacks)  # type: ignore[arg-type]
+    context = HydraContext(trials, callbacks, ANY_TARGET)  # type: ignore[arg-type]
     with same_imports(), quiet_ray():
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=trials.run, config=config
@@ -164,7 +164,8 @@ class _Callbacks:
     """Those in hydra.callbacks. As in Hydra, a failing one is only a warning."""
 
     def __init__(self, config: DictConfig) -> None:
-        self._callbacks = [instantiate(it) for it in config.hydra.callbacks.values()]
+        listed = config.hydra.callbacks.values()
+        self._callbacks = [instantiate(it, _execution_whitelist_=ANY_TARGET) for it in listed]
 
     def notify(self, event: str, **arguments: Any) -> None:
         for callback in self._callbacks[::-1] if event.endswith("_end") else self._callbacks:
@@ -184,8 +185,8 @@ def _set_up(config: DictConfig) -> _Callbacks:
             Path(hydra.runtime.output_dir).mkdir(parents=True, exist_ok=True)
     if hydra.callbacks or hydra.verbose:  # their messages need somewhere to go
         logging.basicConfig(level=logging.INFO, format="%(message)s")
-    configure_log(hydra.hydra_logging, hydra.verbose)
-    configure_log(hydra.job_logging, hydra.verbose)
+    configure_log(hydra.hydra_logging, hydra.verbose, ANY_TARGET)
+    configure_log(hydra.job_logging, hydra.verbose, ANY_TARGET)
     return _Callbacks(config)
 
 

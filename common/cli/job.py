@@ -118,11 +118,8 @@ class Job:
         typed = [text for text in self.overrides if not parse(text).is_hydra_override()]
         hydra.overrides.task = typed
         hydra.mode = hydra.mode or RunMode.RUN
-        hydra.job.id = hydra.job.num = self.number
+        hydra.job.id, hydra.job.num = str(self.number), self.number
 
-        style = hydra.job.config.override_dirname
-        shown = sorted(text for text in typed if parse(text).key_or_group not in style.exclude_keys)
-        hydra.job.override_dirname = style.item_sep.join(shown).replace("=", style.kv_sep)
         for group in self.schema.groups:
             from_file = hydra.runtime.choices[group] not in (None, *self.schema.choices(group))
             if isinstance(self.settings[group], dict) and not from_file:

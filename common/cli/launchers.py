@@ -23,6 +23,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import env_override
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
+from hydra.utils import UNSAFE_DISABLE_EXECUTION_CHECKS
 from omegaconf import DictConfig
 
 from common.cli.workers import Worker, reporting
@@ -31,6 +32,8 @@ from common.errors import WorkFailed
 from common.files import write_atomically
 from common.run.processes import Cell, OnDone
 
+# What Hydra may build as a callback or a log handler. Settings name the user's own code anyway.
+ANY_TARGET = UNSAFE_DISABLE_EXECUTION_CHECKS
 _INSTALLED_IN = Path(__file__).parents[2]
 _A_YEAR_IN_MINUTES = 525_600
 _SECONDS_TO_SAVE = 30
@@ -66,7 +69,7 @@ class Launcher:
         config = copy.deepcopy(self.config)
         config.hydra.sweep.dir = str(folder)
         count, worker = self._prepare(config.hydra.launcher, cells, folder, on_gpu)
-        context = HydraContext(_SameConfig(), Callback())  # type: ignore[arg-type]
+        context = HydraContext(_SameConfig(), Callback(), ANY_TARGET)  # type: ignore[arg-type]
         launcher = Plugins.instance().instantiate_launcher(context, worker, config)
         try:
             with warnings.catch_warnings(action="ignore"):

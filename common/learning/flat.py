@@ -138,12 +138,11 @@ class FlatModel:
     ) -> list[FastPass]:
         """The fastest first. None where a later step may differ from those of the trial."""
         hooked = any(weight._backward_hooks for weight in module.parameters())
-        compiled = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
         counts = any(
             c.matters and "num_batches_tracked" not in n for n, c in trial.layout.counters.items()
         )
         edits = trial.edits_in_place or seen.bypasses_autograd or trial.layout.scratch
-        if hooked or compiled or counts or edits:
+        if hooked or counts or edits:
             return []
         heavy = self.device.type == "cpu" and (
             seen.convolves or batch_size * self.multiply_adds_per_example >= _PER_NODE_PAYS_FROM

@@ -1,6 +1,7 @@
 """Launchers and Flower's Ray engine, for real, against the in-process numbers."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import signal
@@ -32,6 +33,8 @@ def command_line(tmp_path, *arguments, ray=False):
         (tmp_path / name).mkdir(exist_ok=True)
         (tmp_path / name / "__init__.py").write_text("raise ImportError('not this one')")
     if ray:
+        if not importlib.util.find_spec("ray"):
+            pytest.skip("needs Ray")
         if (
             not shutil.which("unshare")
             or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode

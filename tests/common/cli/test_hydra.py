@@ -17,6 +17,9 @@ from common.config import Config
 from study import load_results
 from study.analysis import claims
 
+# Users would see them, and could do nothing about them.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::FutureWarning")
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(in_the_checkout, tmp_path, monkeypatch):
@@ -107,6 +110,12 @@ def test_a_sweep_composes_once_for_each_set_of_files(cells, monkeypatch):
 )
 def test_interpolation(cells, text, value):
     assert cells("model=mlp", f"out=runs/{text}", "--resolve")[0]["out"] == f"runs/{value}"
+
+
+def test_a_folder_can_be_named_after_the_overrides(cells):
+    without_itself = "hydra.job.config.override_dirname.exclude_keys=[out]"
+    (shown,) = cells("rounds=2", "model=mlp", "out=${hydra:job.override_dirname}", without_itself)
+    assert shown["out"] == "model=mlp,rounds=2"
 
 
 def test_a_sweep_s_jobs_have_their_own_number_and_share_one_time(cells):

@@ -19,6 +19,14 @@ from tests.conftest import measured_in
 
 pytestmark = pytest.mark.threaded
 
+SIGNS_EACH_ROUND = """
+import os, pathlib
+
+def rule(updates):
+    pathlib.Path(__file__).with_name(f"{os.getpid()}.playing").touch()
+    return updates.mean(0)
+"""
+
 
 def measurements(results):
     return [measured_in(result.folder) for result in results]
@@ -38,9 +46,10 @@ def test_workers_give_the_numbers_of_single_runs(tiny, tmp_path, monkeypatch, fo
     alone = map(loop.run, mixed_plans(tiny, tmp_path / "alone"))
     if not forks:
         monkeypatch.setattr(processes, "can_fork", lambda: False)
+    before = psutil.Process().children()
     together = Sweep().run(mixed_plans(tiny, tmp_path / "together"))
     assert measurements(together) == measurements(alone)
-    assert not psutil.Process().children() or not forks
+    assert set(psutil.Process().children()) <= set(before) or not forks
 
 
 def test_a_forked_worker_can_use_several_threads():
@@ -87,15 +96,16 @@ def test_a_store_that_cannot_be_written_stops_the_sweep(tiny, tmp_path):
     ("send", "number"),
     [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGKILL)],
 )
-def test_a_stop_saves_each_run_and_leaves_no_worker(tiny, send, number):
+def test_a_stop_saves_each_run_and_leaves_no_worker(tiny, tmp_path, send, number):
+    (tmp_path / "rule.py").write_text(SIGNS_EACH_ROUND)
     command = [sys.executable, "-m", "dl.main", "-m", *tiny.overrides, "rounds=1000000"]
+    command += [f"aggregator={tmp_path}/rule.py:rule"]
     sweep = subprocess.Popen(
         [*command, "seed=range(4)", "workers=2"], stderr=subprocess.PIPE, start_new_session=True
     )
-    while len(list(tiny.out.glob("*/.lock"))) < 2:
+    while len({int(it.stem) for it in tmp_path.glob("*.playing")} - {sweep.pid}) < 2:
         assert sweep.poll() is None
         time.sleep(0.05)
-    time.sleep(0.5)  # from the lock to the first round
     send(sweep.pid, number)
     errors = sweep.communicate(timeout=60)[1]  # which ends when the workers have closed it too
     assert b"Traceback" not in errors
