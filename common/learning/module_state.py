@@ -91,7 +91,9 @@ def copied(value: Any, inner: bool = False) -> Any:
 
 def leaves(value: Any, inner: bool = False) -> Iterator[Any]:
     """The tensors, numbers and texts in a value. Any other object counts only as its type."""
-    if isinstance(value, list | tuple | deque | set | dict):
+    if isinstance(value, set):  # whose copy may have another order
+        yield from sorted(leaves(list(value)), key=repr)
+    elif isinstance(value, list | tuple | deque | dict):
         for item in value.items() if isinstance(value, dict) else value:
             yield from leaves(item, inner=True)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":

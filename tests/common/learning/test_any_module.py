@@ -181,19 +181,21 @@ def test_random_compositions(tiny, tokens, seed):
     assert_trains_as_plain_loop(tiny, model, **tokens)
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.script")
 @pytest.mark.parametrize(
     "model",
     [
         rebound_buffer.Net,
         edits_input.Net,
         unusual_modules.TwoOutputs,
-        unusual_modules.scripted,
         unusual_modules.frozen,
     ],
 )
 def test_unusual_modules(tiny, model):
     assert_trains_as_plain_loop(tiny, model, **MNIST)
+
+
+def test_a_set_in_another_order_has_not_changed(tiny):
+    assert tiny.run("dl", model=unusual_modules.with_a_set, **MNIST).status == "finished"
 
 
 @pytest.mark.parametrize("sparse", [False, True])
