@@ -10,11 +10,10 @@ import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from common.errors import InputError
 
-Value = TypeVar("Value")
 Readings = dict[Hashable, Any]
 
 _readings: ContextVar[Readings | None] = ContextVar("readings", default=None)
@@ -45,7 +44,7 @@ def current_readings() -> Readings:
     return {} if readings is None else readings
 
 
-def once(key: Hashable, read: Callable[[], Value]) -> Value:
+def once[Value](key: Hashable, read: Callable[[], Value]) -> Value:
     readings = current_readings()
     if key not in readings:
         readings[key] = read()

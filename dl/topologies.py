@@ -63,7 +63,6 @@ def dumbbell(nodes: int) -> nx.Graph:
         raise NotApplicable("A dumbbell needs at least two honest nodes.")
     half = nodes // 2
     require_few_edges(math.comb(half, 2) + math.comb(nodes - half, 2) + 1)
-    require_few_edges(nodes**2 / 4)
     graph = nx.disjoint_union(nx.complete_graph(half), nx.complete_graph(nodes - half))
     graph.add_edge(half - 1, half)
     return graph

@@ -11,6 +11,7 @@ from common.cli.command import Command
 from common.cli.entry import entry_point
 from common.config import Config, Natural, Section
 from common.files import write_atomically
+from common.network.seats import heard_in
 from common.network.wiring import Wiring
 from dl import GossipPlan
 from study.analysis import exposure
@@ -75,7 +76,7 @@ def _node_facts(plan: GossipPlan, graph: nx.Graph, wiring: Wiring) -> list[dict[
     return [
         {
             "node": plan.roster.names[node],
-            "degree": len(exposure.heard_in(graph)[node]),
+            "degree": len(heard_in(graph)[node]),
             "adversary_weight": wiring.byzantine_weights[rank],
             "can_be_overridden": node in overridable,
             "rules_that_apply": [rule for rule in rules if rule not in refused[node]],

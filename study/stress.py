@@ -8,8 +8,9 @@ from typing import Annotated
 from pydantic import Field
 
 from common.cli import display
-from common.cli.command import Command, as_overrides
+from common.cli.command import Command
 from common.cli.entry import entry_point
+from common.cli.overrides import as_overrides
 from common.cli.progress import shown_sweep
 from common.config import Config
 from common.errors import InputError, NotApplicable
@@ -36,7 +37,7 @@ from study.analysis.seats import on_complete_graph, sparse_topology
 from study.analysis.tasks import Task, perform, together
 from study.analysis.tuning import USUAL_THREATS, open_choices, tuned
 from study.analysis.verdicts import is_broken
-from study.rendering.labels import attack_of, defence_of, replay_of, tuned_options
+from study.rendering.labels import attack_of, replay_of, rule_of, tuned_options
 from study.rendering.leaderboard import Entry, leaderboards
 from study.store.studies import Study
 
@@ -157,7 +158,7 @@ def _study(
     searches: list[Search], runs: Confirmations, untuned: dict[Search, Plan], options: Options
 ) -> Study:
     plan = untuned[searches[0]]
-    rule, active = defence_of(plan), [search for search in searches if not search.refusal]
+    rule, active = rule_of(plan), [search for search in searches if not search.refusal]
     entries = [_entry(rule, search, runs, untuned[search]) for search in searches]
     replays = {
         search.place: [it for name in search.worst for it in replay_of(runs[search, name].plans)]

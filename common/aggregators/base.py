@@ -158,6 +158,12 @@ def normalised(weights: Tensor) -> Tensor:
     return weights / weights.sum(-1, keepdim=True).clamp_min(1e-300)
 
 
+def about_the_mean(gram: Tensor, weights: Tensor) -> Tensor:
+    """[r, n, n] inner products of the inputs less their weighted mean, from any others."""
+    centred = gram - weights[:, None, :] @ gram
+    return centred - centred @ weights[:, :, None]
+
+
 def smallest(scores: Tensor, count: int) -> Tensor:
     """A mask of the `count` smallest scores in each row."""
     chosen = scores.argsort(dim=-1, stable=True)[..., :count]

@@ -9,7 +9,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, normalised, smallest
+from common.aggregators.base import Aggregator, about_the_mean, normalised, smallest
 from common.aggregators.inbox import Inbox
 from common.aggregators.steps import narrowed
 from common.config import Count
@@ -54,8 +54,7 @@ class DnC(Aggregator):
 
 def _outlier_scores(gram: Tensor, finite: Tensor) -> Tensor:
     """[r, n] in proportion to the squared projections of the centred inputs."""
-    shares, both_finite = normalised(finite), finite[:, :, None] & finite[:, None, :]
-    centred = gram - shares[:, None, :] @ gram
-    centred = centred - centred @ shares[:, :, None]
+    centred = about_the_mean(gram, normalised(finite))
+    both_finite = finite[:, :, None] & finite[:, None, :]
     top = torch.linalg.eigh(centred.where(both_finite, 0)).eigenvectors[:, :, -1]
     return top.square().where(finite, math.inf)

@@ -7,7 +7,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from common.aggregators.base import Aggregator, normalised
+from common.aggregators.base import Aggregator, about_the_mean, normalised
 from common.aggregators.inbox import Inbox
 from common.config import Count, Positive
 
@@ -66,9 +66,7 @@ class CAF(Aggregator):
         active = torch.ones_like(finite[:, :1])
         for _ in range(2 * inbox.f):  # every pass takes at least one input's whole trust
             weights = normalised(trust)
-            centred = gram - weights[:, None, :] @ gram
-            centred = centred - centred @ weights[:, :, None]
-            roots = weights.sqrt()
+            centred, roots = about_the_mean(gram, weights), weights.sqrt()
             values, vectors = torch.linalg.eigh(roots[:, :, None] * centred * roots[:, None, :])
             better = active & (values[:, -1:] < lowest)
             chosen, lowest = trust.where(better, chosen), values[:, -1:].where(better, lowest)

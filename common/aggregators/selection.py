@@ -115,10 +115,8 @@ class SubsetRule(Aggregator):
 
     def shortfall(self, n: int, f: int) -> str | None:
         if (count := math.comb(n, f)) > MAX_SUBSETS:
-            name = type(self).__name__
-            return (
-                f"{name} would try {count:,} subsets with f = {f}, and its limit is {MAX_SUBSETS:,}"
-            )
+            attempt = f"{self.name} would try {count:,} subsets with f = {f}"
+            return f"{attempt}, and its limit is {MAX_SUBSETS:,}"
         return super().shortfall(n, f)
 
     def weigh(self, inbox: Inbox) -> Tensor:

@@ -7,13 +7,10 @@ from typing import Any
 
 from common.cli.job import Job, is_plugin
 from common.cli.launchers import Launcher, launcher_of
-from common.cli.overrides import as_overrides
 from common.cli.progress import shown_sweep
 from common.config import Config, Count, Section, flatten
 from common.errors import InputError, listing, unknown
 from common.run.sweep import Sweep
-
-__all__ = ["Command", "SweepOptions", "as_overrides"]
 
 
 class SweepOptions(Section):

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,9 +15,6 @@ from common.compute.process import attribute_set
 from common.compute.tables import release_tables
 from common.errors import InputError
 from common.streams import seeded_globals
-
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 
 _pools: dict[int, ThreadPoolExecutor] = {}
 _cores: ContextVar[int | None] = ContextVar("cores", default=None)
@@ -115,7 +112,9 @@ def threads_limited(count: int, *, in_all: bool) -> Iterator[None]:
         _cores.reset(token)
 
 
-def on_all_cores(work: Callable[[Item], Output], items: Sequence[Item]) -> list[Output]:
+def on_all_cores[Item, Output](
+    work: Callable[[Item], Output], items: Sequence[Item]
+) -> list[Output]:
     """Map with one single-threaded worker a core, which beats all cores sharing each operation."""
     count = cores()
     if count == 1 or len(items) == 1:

@@ -25,7 +25,7 @@ _GRADIENT_TOLERANCE = 1e-2  # rounding can move an activation across a ReLU's ki
 
 @dataclass
 class _Step:
-    """Copies of what has changed so far: before the pass, after it, and after the descent."""
+    """Copies of what has changed so far: before the pass, and after it."""
 
     batch: Batch
     before: dict[str, Any]

@@ -5,15 +5,13 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.errors import InputError
 from common.plugins.loading import OWN_PACKAGES
-
-Object = TypeVar("Object")
 
 
 def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
@@ -49,7 +47,7 @@ def is_built_in(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def with_attributes(prototype: Object, attributes: dict[str, Any]) -> Iterator[Object]:
+def with_attributes[Object](prototype: Object, attributes: dict[str, Any]) -> Iterator[Object]:
     """A copy that reads and writes `attributes`, which start as copies of the prototype's.
 
     Functions and the benchmark's own objects, such as the model or the data, are only shared.

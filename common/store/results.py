@@ -5,8 +5,7 @@ import importlib.metadata
 import itertools
 import json
 import platform
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -78,12 +77,14 @@ class Result:
         end = self._rows_in(CURVE_END)
         return self.rows[: -len(end)] + end
 
-    def points(self, column: str, over_nodes: Callable | None = None) -> list[dict[str, float]]:
-        """For each round of the curve, the time so far and the nodes' mean `value`."""
+    def points(
+        self, column: str, over_nodes: Callable = np.mean, nodes: Container[str] | None = None
+    ) -> list[dict[str, float]]:
+        """For each round of the curve, the time so far and one `value` of all or those nodes."""
         points = []
         for round, group in itertools.groupby(self.curve, lambda row: row["round"]):
-            rows = list(group)
-            value = (over_nodes or statistics.fmean)([row.get(column, np.nan) for row in rows])
+            rows = [row for row in group if nodes is None or row["node"] in nodes]
+            value = float(over_nodes(np.array([row.get(column) for row in rows], float)))
             so_far = {key: rows[0].get(key, np.nan) for key in ("bytes", "seconds")}
             points.append({"rounds": round, **so_far, "value": value})
         return points

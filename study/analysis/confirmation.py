@@ -10,7 +10,7 @@ from common.config import Positive
 from common.intervals import Estimate
 from common.run.plan import Plan
 from study.analysis.racing import SEEDS_APART
-from study.analysis.runs import Key, Runs
+from study.analysis.runs import Runs
 from study.analysis.tasks import Task, runs_of
 
 
@@ -23,7 +23,7 @@ class Precision(SweepOptions):
     """Seeds are added until the interval is at most so many points wide."""
 
 
-def confirmed(
+def confirmed[Key](
     plans_for: Callable[[range], Task[Mapping[Key, list[Plan]]]],
     decisive: Sequence[Key],
     precision: Precision,

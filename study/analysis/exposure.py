@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
+from common.network.seats import heard_in
 from common.network.wiring import Links
 
 _DENSE_UP_TO = 2000  # nodes
@@ -20,11 +21,6 @@ def overridable(graph: nx.Graph, byzantine: set[int]) -> set[int]:
     if len(seen) == len(graph):  # saves a pass over all links of a dense graph
         return exposed
     return {node for node in exposed if node in seen and seen.issuperset(heard[node])}
-
-
-def heard_in(graph: nx.Graph) -> nx.Graph:
-    """In which a node's neighbours are those that it hears."""
-    return graph.reverse(copy=False) if graph.is_directed() else graph
 
 
 def mixing_matrix(links: Links) -> scipy.sparse.csr_array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from common.run.plan import Plan
-from study.analysis.runs import Key, Runs
+from study.analysis.runs import Runs
 from study.analysis.tasks import Task, runs_of
 
 SEEDS_APART = 1000
@@ -15,7 +15,7 @@ _ALL_THE_SAME = 0.003  # of score: no further seed is spent on so small a differ
 _NOISE_OF_ONE_SEED = 0.08
 
 
-def race(
+def race[Key](
     candidates: Sequence[Key],
     plans_of: Callable[[Key, int], list[Plan]],
     merit: Callable[[list[Runs]], np.ndarray],
@@ -50,7 +50,7 @@ def race(
     return {key: runs[key] for key in dict.fromkeys([*close, *runs]) if key in runs}
 
 
-def _close_to_the_leader(merits: dict[Key, np.ndarray], seeds_for_all: int) -> list[Key]:
+def _close_to_the_leader[Key](merits: dict[Key, np.ndarray], seeds_for_all: int) -> list[Key]:
     """The leader, and then those that further seeds could put clearly above it."""
     leader, *others = sorted(merits, key=lambda key: -merits[key].mean())
 

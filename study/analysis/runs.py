@@ -1,9 +1,9 @@
 """Planning and making a study's runs, in groups that differ only in their seed."""
 
 import math
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from dl import GossipPlan
 from fl import FederatedPlan
 from study.analysis.recalled import Recalled, stored_form
 
-Key = TypeVar("Key", bound=Hashable)
 Changes = dict[str, Any]
 """Dotted keys, with the values that replace a config's."""
 
@@ -90,15 +89,8 @@ class Runs:
 
         A run that ended early, having diverged, keeps its last value.
         """
-        curves = []
-        for result in self.results:
-            by_round: dict[int, list[float | None]] = {}
-            for row in result.curve:
-                if nodes is None or row["node"] in nodes:
-                    by_round.setdefault(row["round"], []).append(row.get(column))
-            curves.append(
-                {round: np.array(values, float).mean() for round, values in by_round.items()}
-            )
+        points = (result.points(column, nodes=nodes) for result in self.results)
+        curves = [{int(it["rounds"]): it["value"] for it in each} for each in points]
         return {
             round: np.array([curve.get(round, curve[max(curve)]) for curve in curves])
             for round in sorted(set().union(*curves))
@@ -124,7 +116,9 @@ def plans_over(seeds: Iterable[int], setting: str, config: Config, changes: Chan
     return [make_plan(setting, config, changes | {"seed": seed}) for seed in seeds]
 
 
-def run_groups(sweep: Sweep, groups: Mapping[Key, Sequence[Plan]], title: str) -> dict[Key, Runs]:
+def run_groups[Key](
+    sweep: Sweep, groups: Mapping[Key, Sequence[Plan]], title: str
+) -> dict[Key, Runs]:
     """All groups as one sweep, seed by seed, so that an interrupted study has whole seeds."""
     order = [(index, key) for key, plans in groups.items() for index in range(len(plans))]
     order.sort(key=lambda pair: pair[0])

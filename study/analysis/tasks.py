@@ -4,23 +4,21 @@ A task is a generator. It reads as plain code in which `yield from runs_of(...)`
 """
 
 from collections.abc import Generator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
 
 from common.run.plan import Plan
 from common.run.sweep import Sweep
 from common.store.results import Result
-from study.analysis.runs import Key, Runs
+from study.analysis.runs import Runs
 
-Answer = TypeVar("Answer")
-Task: TypeAlias = Generator[list[Plan], list[Result], Answer]
+type Task[Answer] = Generator[list[Plan], list[Result], Answer]
 
 
-def runs_of(groups: Mapping[Key, Sequence[Plan]]) -> Task[dict[Key, Runs]]:
+def runs_of[Key](groups: Mapping[Key, Sequence[Plan]]) -> Task[dict[Key, Runs]]:
     results = iter((yield [plan for plans in groups.values() for plan in plans]))
     return {key: Runs([next(results) for _ in plans], list(plans)) for key, plans in groups.items()}
 
 
-def together(tasks: Sequence[Task[Answer]]) -> Task[list[Answer]]:
+def together[Answer](tasks: Sequence[Task[Answer]]) -> Task[list[Answer]]:
     """One task that takes a step of each at a time, so that their runs fill the machine."""
     answers: dict[int, Answer] = {}
     replies: dict[int, list[Result] | None] = dict.fromkeys(range(len(tasks)))
@@ -36,7 +34,7 @@ def together(tasks: Sequence[Task[Answer]]) -> Task[list[Answer]]:
     return [answers[number] for number in range(len(tasks))]
 
 
-def perform(tasks: Sequence[Task[Answer]], sweep: Sweep, title: str) -> list[Answer]:
+def perform[Answer](tasks: Sequence[Task[Answer]], sweep: Sweep, title: str) -> list[Answer]:
     task, results, step = together(tasks), None, 0
     while True:
         try:

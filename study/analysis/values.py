@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -99,10 +99,8 @@ class Value:
     def curves(self, condition: Condition, selection: Selection) -> dict[str, np.ndarray]:
         """[seeds, evaluations] of the `value`, and of the rounds, bytes and seconds so far."""
         column = self.entry.removesuffix("_mean").removesuffix("_worst")
-        column, over_nodes = (
-            _OF_THE_RUN.get(column, column),
-            min if "_worst" in self.entry else None,
-        )
+        column = _OF_THE_RUN.get(column, column)
+        over_nodes: Any = np.min if "_worst" in self.entry else np.mean
         curves = []
         for run, control in self._with_controls(condition, selection):
             curves.append(_to_the_end(run, run.points(column, over_nodes)))

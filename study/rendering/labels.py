@@ -12,7 +12,7 @@ from common.run.plan import Plan
 from common.store.results import Result
 
 
-def defence_of(plan: Plan) -> str:
+def rule_of(plan: Plan) -> str:
     """With only those options that are not their defaults."""
 
     def short(chosen: Chosen) -> str:

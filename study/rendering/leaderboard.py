@@ -12,10 +12,10 @@ from common.config import flatten
 from common.errors import listing
 from common.intervals import Estimate
 from common.learning.metrics import NAMES
+from study.analysis.ladder import FL
 from study.analysis.verdicts import standing
 from study.rendering.findings import Finding, Panel, Series, Table
 
-FL = "FL"
 HEADER = [
     *("", "tuned to", "worst attack", "on one node"),
     *("no attack", "worst mean", "worst node", "backdoor", "breaks at"),
@@ -84,10 +84,10 @@ class Entry:
 
 def recommendation(entries: Sequence[Entry]) -> str:
     """The best worst case, and what it costs."""
-    standing = sorted((it for it in entries if it.worst and not it.broken), key=_worst_first)[::-1]
-    if not standing:
+    unbroken = sorted((it for it in entries if it.worst and not it.broken), key=_worst_first)[::-1]
+    if not unbroken:
         return "No recommendation: every rule is broken in every setting."
-    best, *others = standing
+    best, *others = unbroken
     tuned = f" with {best.tuned}" if best.tuned else ""
     text = (
         f"Recommended: {best.rule}{tuned} in {best.place}. Its worst case is "
