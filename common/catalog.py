@@ -138,6 +138,8 @@ class Catalog:
             adapter: pydantic.TypeAdapter = pydantic.TypeAdapter(
                 parameter.annotation, config={"arbitrary_types_allowed": True}
             )
+            if not adapter.pydantic_complete:  # its type is imported only for type checkers
+                return given[parameter.name]
             return adapter.validate_python(given[parameter.name])
         except pydantic.ValidationError as error:
             raise invalid(key, error) from None

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,9 +26,11 @@ def _parameters(target: Any) -> dict[str, inspect.Parameter]:
     builder = next((kind for kind in lineage if "__init__" in vars(kind)), object)
     if builder is not object and "__signature__" not in vars(builder):
         target = functools.partial(target.__init__, None)
+    # An annotation may name what is imported only for type checkers.
+    signature = inspect.signature(target, annotation_format=Format.FORWARDREF)
     return {
         name: parameter
-        for name, parameter in inspect.signature(target).parameters.items()
+        for name, parameter in signature.parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
@@ -88,7 +91,7 @@ def checked(result: Any, like: Tensor, who: str, what: str, *other_shapes: tuple
     """A copy of what a plug-in returned, of the shape, type and device of `like`."""
     try:
         tensor = torch.as_tensor(result, dtype=like.dtype, device=like.device)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         tensor = None
     if tensor is None or tensor.shape not in (like.shape, *other_shapes):
         got = type(result).__name__ if tensor is None else list(tensor.shape)

@@ -94,6 +94,15 @@ def test_options_that_are_not_finite_give_different_runs(tiny, tmp_path):
     assert len({tiny.plan("dl", aggregator=rule).folder for rule in rules}) == 3
 
 
+def test_a_type_that_is_imported_only_for_type_checkers_is_not_needed(tiny, tmp_path):
+    signature = "def rule(updates: Tensor, scale: Real = 1, shift: float = 0) -> Tensor:"
+    (tmp_path / "rule.py").write_text(f"{signature} return updates[0] * scale + shift")
+    rule = {"name": f"{tmp_path}/rule.py:rule", "scale": 0, "shift": 2}
+    assert (tiny.models("dl", aggregator=rule, rounds=1) == 2).all()
+    with pytest.raises(InputError, match=r"aggregator\.shift"):
+        tiny.models("dl", aggregator=rule | {"shift": "far"})
+
+
 def test_a_live_object_is_never_reused(tiny):
     assert not any(tiny.run("dl", aggregator=rules.nearest_to_median).reused for _ in range(2))
 
