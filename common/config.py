@@ -89,7 +89,7 @@ class Choice(BaseModel):
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
-    def without(self, keys: Container[str]) -> "Choice":
+    def without(self, keys: Container[str]) -> Choice:
         return Choice(name=self.name, **{k: v for k, v in self.options.items() if k not in keys})
 
 

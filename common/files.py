@@ -17,7 +17,7 @@ class StorageError(InputError):
     """Results cannot be written, so there is no point in computing more."""
 
     @classmethod
-    def of(cls, path: Path, error: OSError) -> "StorageError":
+    def of(cls, path: Path, error: OSError) -> StorageError:
         return cls(
             f"Cannot write {path}: {error.strerror or error}. Free some space or choose another "
             "folder, then run the same command again. Finished results are unharmed."

@@ -94,7 +94,7 @@ def joined(vectors: Sequence[Tensor]) -> Tensor:
 
 
 class Runtime(Protocol):
-    def run(self, rounds: Callable[["Runtime"], None]) -> None:
+    def run(self, rounds: Callable[[Runtime], None]) -> None:
         """Start the nodes, and hand `rounds` the runtime that reaches them."""
 
     def connect(self, clients: Clients) -> Ask:

@@ -130,7 +130,7 @@ class Aggregator(Stage):
         """[r, m, d] the steps in its memory, if any, so that a query can translate them."""
         return None
 
-    def for_queries(self, size: int) -> "Aggregator":
+    def for_queries(self, size: int) -> Aggregator:
         """A query only ranks candidates, so a rougher version may serve for models of that size."""
         return self
 

@@ -53,7 +53,7 @@ class Scene:
     """The graph changes, and `wiring` is only the first round's."""
 
     @classmethod
-    def of(cls, task: Task, schedule: Schedule) -> "Scene":
+    def of(cls, task: Task, schedule: Schedule) -> Scene:
         config = task.config
         return cls(
             schedule.full.wiring,
@@ -142,7 +142,7 @@ class View:
 class Repertoire(NamedTuple):
     """The attacks among which an adversary chooses, by playing them forward."""
 
-    policies: Mapping[str, "Attack"]
+    policies: Mapping[str, Attack]
     """By name. The first is the usual one."""
     finishers: Sequence[str]
     """Those that it may also switch to for the last rounds."""

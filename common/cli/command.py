@@ -31,7 +31,7 @@ class Command:
     launcher: Launcher | None = None
 
     @classmethod
-    def of(cls, jobs: Sequence[Job]) -> "Command":
+    def of(cls, jobs: Sequence[Job]) -> Command:
         schema, given = jobs[0].schema, [job.resolved() for job in jobs]
         own = schema.options.model_fields
         known = [*Config.model_fields, *own]
@@ -49,7 +49,7 @@ class Command:
         multirun = any(job.is_multirun for job in jobs)
         return cls(cells, configs, schema.options.parse(options[0]), multirun)
 
-    def with_launcher_of(self, job: Job) -> "Command":
+    def with_launcher_of(self, job: Job) -> Command:
         if not is_plugin(job.hydra.launcher):
             return self
         launcher = launcher_of(job.config(), getattr(self.options, "workers", None))
@@ -59,7 +59,7 @@ class Command:
             configs = [it.replace(device) if it.device == "auto" else it for it in configs]
         return dataclasses.replace(self, configs=configs, launcher=launcher)
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Command":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Command:
         """With a study's own defaults, for the keys that the user left alone."""
         configs = [
             config.replace(

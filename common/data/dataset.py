@@ -22,10 +22,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, indices: np.ndarray | Tensor) -> "Split":
+    def take(self, indices: np.ndarray | Tensor) -> Split:
         return Split(self.inputs[indices], self.labels[indices], self.sites[indices])
 
-    def to(self, device: torch.device) -> "Split":
+    def to(self, device: torch.device) -> Split:
         return Split(self.inputs.to(device), self.labels.to(device), self.sites.to(device))
 
     def strata(self) -> np.ndarray:
@@ -51,7 +51,7 @@ class Dataset:
     """For a table, how its columns became features."""
     scaling: Scaling | None = None
     """None if the inputs are integers."""
-    standardised: "Dataset | None" = None
+    standardised: Dataset | None = None
     """If the inputs are integers: the same as scaled floats, for a model that takes none."""
 
     @property
@@ -70,7 +70,7 @@ class Dataset:
         counts = self.train.labels.bincount(minlength=len(self.classes))
         return bool(counts.max() > 1.5 * counts.min())
 
-    def to(self, device: torch.device) -> "Dataset":
+    def to(self, device: torch.device) -> Dataset:
         splits: dict[str, Any] = {
             name: getattr(self, name).to(device) for name in ("train", "validation", "test")
         }
@@ -89,6 +89,6 @@ class Outline:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, data: Dataset) -> "Outline":
+    def of(cls, data: Dataset) -> Outline:
         trained = tuple(data.sites[site] for site in data.train.sites.unique() if data.sites)
         return cls(data.shape, data.outputs, data.checksum, data.sites, trained, data.notes)

@@ -22,7 +22,7 @@ class Column(NamedTuple):
     categories: Sequence[str] = ()
 
     @classmethod
-    def of(cls, name: str, column: Values, form: TableFormat) -> "Column":
+    def of(cls, name: str, column: Values, form: TableFormat) -> Column:
         if column.kind != "text" or name == form.document:
             return cls(name, column.kind)
         categories = sorted(set(_categories_in(name, column.values, form)[1]) - {""})

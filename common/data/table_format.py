@@ -52,7 +52,7 @@ class TableFormat:
             raise unknown(f"column in dataset.{key}:", name, columns)
         return folded(name)
 
-    def applied_to(self, columns: Sequence[str]) -> "TableFormat":
+    def applied_to(self, columns: Sequence[str]) -> TableFormat:
         """With each column named exactly as there."""
         column = functools.partial(self.column_in, columns)
         options = {

@@ -54,7 +54,7 @@ def resnet(
     return nn.Sequential(
         _normalised_conv(_image(shape, "resnet")[0], 16, 3, 1),
         nn.ReLU(inplace=True),
-        *map(_Residual, widths[:-1], widths[1:]),
+        *map(_Residual, widths[:-1], widths[1:], strict=True),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(64, classes),
@@ -121,7 +121,9 @@ def loaded_weights_digest(model: Chosen, shape: tuple[int, ...], classes: int) -
 
     names = [name for name in first if name in second]
     return digest_of(
-        part for name in names for part in map(shared, leaves(first[name]), leaves(second[name]))
+        part
+        for name in names
+        for part in map(shared, leaves(first[name]), leaves(second[name]), strict=False)
     )
 
 

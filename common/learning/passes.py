@@ -49,7 +49,7 @@ class Gradients(NamedTuple):
     @classmethod
     def of(
         cls, parts: Sequence[Tensor | None], weights: Tensor, buffers: list[Tensor], layout: Layout
-    ) -> "Gradients":
+    ) -> Gradients:
         lead = weights.shape[:-1]
         pieces = [
             weights.new_zeros(lead + shape) if part is None else part
@@ -222,7 +222,7 @@ class FastPass:
         with precision(inputs.device, self.bf16):
             return (torch.vmap(call) if batched else call)(as_inputs(inputs), tensors, masks)
 
-    def _copy_for_this_thread(self) -> "_Copy":
+    def _copy_for_this_thread(self) -> _Copy:
         thread = threading.get_ident()
         if thread not in self.copies:
             self.copies[thread] = _Copy(self._module, self._layout)

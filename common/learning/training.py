@@ -225,5 +225,6 @@ def _poisoned(poison: Poison, inputs: Tensor, labels: Tensor) -> tuple[Tensor, T
     """It is shown one node's batch at a time, however many share the pass."""
     if labels.dim() == 1:
         return poison(inputs, labels)
-    poisoned_inputs, poisoned_labels = zip(*map(poison, inputs, labels), strict=True)
+    poisoned = map(poison, inputs, labels, strict=True)
+    poisoned_inputs, poisoned_labels = zip(*poisoned, strict=True)
     return torch.stack(poisoned_inputs), torch.stack(poisoned_labels)

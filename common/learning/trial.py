@@ -248,7 +248,7 @@ def _agree(ours: Any, theirs: Any, tolerance: float = _TOLERANCE, floor: Any = 0
         return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm() + floor)
 
     first, second = list(leaves(ours)), list(leaves(theirs))
-    return len(first) == len(second) and all(map(close, first, second))
+    return len(first) == len(second) and all(map(close, first, second, strict=True))
 
 
 def _carries_state(names: Sequence[str]) -> InputError:

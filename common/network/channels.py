@@ -154,7 +154,7 @@ class Channel:
     seed: int = 0
 
     @classmethod
-    def of(cls, choices: Sequence[Chosen], seed: int) -> "Channel":
+    def of(cls, choices: Sequence[Chosen], seed: int) -> Channel:
         built = (chosen.instance() for chosen in choices)
         stages = [stage if isinstance(stage, Stage) else PluginStage(stage) for stage in built]
         for position, stage in enumerate(stages):

@@ -151,7 +151,7 @@ def _edge(line: int, cells: list[str]) -> Link:
         attributes = " ".join(rest)
         try:
             weight = str(ast.literal_eval(attributes).get("weight", 1))
-        except (ValueError, SyntaxError, AttributeError):
+        except ValueError, SyntaxError, AttributeError:
             raise InputError(f"{where} ends in {attributes}, which cannot be read.") from None
     return Link(source, target, weight, where)
 

@@ -24,9 +24,7 @@ class Roster:
     byzantine: tuple[int, ...]
 
     @classmethod
-    def of(
-        cls, names: Sequence[str], threat: Threat, seats: Callable[[], Sequence[int]]
-    ) -> "Roster":
+    def of(cls, names: Sequence[str], threat: Threat, seats: Callable[[], Sequence[int]]) -> Roster:
         """`seats` gives all ids, in the order in which the adversary takes them."""
         if len(names) > MAX_NODES:
             raise InputError(f"There are {len(names):,} nodes. The limit is {MAX_NODES:,}.")

@@ -94,7 +94,7 @@ class Schedule:
         return self._ideal(attacked=False)
 
     @cached_property
-    def as_planned(self) -> "Schedule":
+    def as_planned(self) -> Schedule:
         """With nothing lost or late, which is all that a node can know in advance."""
         if not (self.network.loss or self.network.delay):
             return self

@@ -49,11 +49,11 @@ class Links:
             np.concatenate([np.ones(len(clients)), sizes]),
         )
 
-    def select(self, kept: np.ndarray) -> "Links":
+    def select(self, kept: np.ndarray) -> Links:
         columns: Any = (None if it is None else it[kept] for it in vars(self).values())
         return Links(*columns)
 
-    def with_late(self, late: "Links", age: int) -> "Links":
+    def with_late(self, late: Links, age: int) -> Links:
         """Of two messages from one sender, a receiver keeps the newer."""
         ages = np.zeros_like(self.senders) if self.ages is None else self.ages
         both = Links(
@@ -121,20 +121,20 @@ class Wiring:
         return np.unique(self.roster.rows[self.receivers[self.from_byzantine]]).tolist()
 
     @cached_property
-    def groups(self) -> list["Group"]:
+    def groups(self) -> list[Group]:
         return self._grouped(padded=False)
 
     @cached_property
-    def padded_groups(self) -> list["Group"]:
+    def padded_groups(self) -> list[Group]:
         """Fewer calls for a method to which an input without weight makes no difference."""
         return self._grouped(padded=True)
 
     @cached_property
-    def mixed_groups(self) -> list["Group"]:
+    def mixed_groups(self) -> list[Group]:
         """Padded, and fewer still, for a rule that does not ask how many inputs are Byzantine."""
         return self._grouped(padded=True, mixed=True)
 
-    def _grouped(self, padded: bool, mixed: bool = False) -> list["Group"]:
+    def _grouped(self, padded: bool, mixed: bool = False) -> list[Group]:
         counts, byzantine = np.bincount(self.receivers).tolist(), self.absent
         if byzantine is None:
             byzantine = np.bincount(self.receivers, self.from_byzantine)
@@ -146,7 +146,7 @@ class Wiring:
                 first += count
         return [self._group(*np.array(spans).T[:, :, None]) for spans in kinds.values()]
 
-    def _group(self, firsts: np.ndarray, counts: np.ndarray) -> "Group":
+    def _group(self, firsts: np.ndarray, counts: np.ndarray) -> Group:
         """From [r, 1] each receiver's first link, and how many it has."""
         links = firsts + np.arange(counts.max())
         if counts.min() == links.shape[1]:
@@ -254,18 +254,18 @@ class Group:
         return (self.weights * self.byzantine).sum(1, keepdim=True)
 
     @cached_property
-    def honest_part(self) -> "Group":
+    def honest_part(self) -> Group:
         """The same receivers without the Byzantine inputs. The weights are not renormalised."""
         honest = ~self.wiring.from_byzantine[self.links]
         real = None if self.real_inputs is None else self.real_inputs - self.byzantine_count
         return Group(self.wiring, self.links[honest].reshape(len(self.links), -1), real)
 
     @cached_property
-    def first(self) -> "Group":
+    def first(self) -> Group:
         return Group(self.wiring, self.links[:1])
 
     @cached_property
-    def parts(self) -> list["Group"]:
+    def parts(self) -> list[Group]:
         """So few receivers each that all distances between their inputs fit in memory."""
         size = max(1, MOST_PAIRS // self.n**2)
         return [

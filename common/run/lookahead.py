@@ -39,7 +39,7 @@ class Lookahead:
     imagined: Simulation
 
     @classmethod
-    def of(cls, real: Simulation, copy_of_defence: Defence) -> "Lookahead":
+    def of(cls, real: Simulation, copy_of_defence: Defence) -> Lookahead:
         task, adversary = real.task, real.adversary
         assert adversary and adversary.attack.repertoire
         require_memory(

@@ -61,10 +61,10 @@ class Plan(Setup, abc.ABC):
         unused = self._unused_keys()
         return self._notes() + ([f"Not used by this run: {listing(unused)}."] if unused else [])
 
-    def portable(self) -> "PortablePlan":
+    def portable(self) -> PortablePlan:
         return PortablePlan(type(self), self.config, self.readings, self.folder)
 
-    def on_this_machine(self) -> "Plan":
+    def on_this_machine(self) -> Plan:
         """On the CPU if its GPU is not here, as on a login node."""
         if hardware.is_here(self.device):
             return self
@@ -223,7 +223,7 @@ class Plan(Setup, abc.ABC):
             return None
         try:
             return loaded_weights_digest(self.model, self.data.shape, self.data.outputs)
-        except (Exception, SystemExit):  # the plug-in's own fault, which its run will record
+        except Exception, SystemExit:  # the plug-in's own fault, which its run will record
             return None
 
 

@@ -153,7 +153,7 @@ def _next_report(pipe: Connection) -> tuple:
     """Empty if the worker has died."""
     try:
         return pipe.recv()
-    except (EOFError, OSError):
+    except EOFError, OSError:
         return ()
 
 

@@ -46,7 +46,7 @@ def description_of(data: Dataset) -> dict[str, Any]:
 
 def predict(
     run: Result | str | Path, examples: Any, *, node: str | None = None, model: Any = None
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """A `prediction` for each example, and each class's probability under its name.
 
     `run` is a result or its folder. `examples` are a table's file or a DataFrame, an array, or a

@@ -29,7 +29,7 @@ from common.network.wiring import Links
 from common.streams import stream
 
 
-def chosen_from(catalog: Catalog) -> "cached_property[Chosen]":
+def chosen_from(catalog: Catalog) -> cached_property[Chosen]:
     return cached_property(lambda plan: catalog.choose(getattr(plan.config, catalog.key)))
 
 

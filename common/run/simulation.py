@@ -63,7 +63,7 @@ class Simulation(abc.ABC):
             accepted=accepted,
         )
 
-    def run(self, rounds: Callable[["Simulation"], None]) -> None:
+    def run(self, rounds: Callable[[Simulation], None]) -> None:
         """Start whatever the rounds need, and hand `rounds` the simulation to play them on."""
         rounds(self)
 

@@ -46,18 +46,18 @@ class State:
     def models(self) -> Tensor:
         return self.tracks[0].values
 
-    def fork(self) -> "State":
+    def fork(self) -> State:
         return copy.deepcopy(self)
 
     def as_dict(self) -> dict[str, Any]:
         return vars(self) | {"tracks": [vars(track) for track in self.tracks]}
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "State":
+    def from_dict(cls, fields: dict[str, Any]) -> State:
         tracks: Any = [Track(**track) for track in fields["tracks"]]
         return cls(**fields | {"tracks": tracks})
 
-    def part(self, rank: int | None) -> "State":
+    def part(self, rank: int | None) -> State:
         """What one honest node needs for a round in another process, or with None the adversary."""
         tracks = [dataclasses.replace(it, values=it.values[:0], defence={}) for it in self.tracks]
         if rank is None:
@@ -70,7 +70,7 @@ class State:
         optimizer = {name: table[rank, None] for name, table in self.optimizer.items()}
         return State(self.round, own, optimizer, self.bytes_sent)
 
-    def merge(self, rank: int | None, part: "State") -> None:
+    def merge(self, rank: int | None, part: State) -> None:
         """Take back such a part."""
         for track, theirs in zip(self.tracks, part.tracks, strict=True):
             track.channel.update(theirs.channel)

@@ -105,7 +105,7 @@ class Result:
         return [row if "score" in row else row | {"score": row["accuracy"]} for row in rows]
 
     @cached_property
-    def metrics(self) -> "pd.DataFrame":
+    def metrics(self) -> pd.DataFrame:
         import pandas as pd
 
         return pd.DataFrame(self.rows)

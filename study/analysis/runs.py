@@ -39,10 +39,10 @@ class Runs:
         return plain([stored_form(result, columns, by_node) for result in self.results])
 
     @classmethod
-    def recalled(cls, stored: Iterable[Mapping[str, Any]]) -> "Runs":
+    def recalled(cls, stored: Iterable[Mapping[str, Any]]) -> Runs:
         return cls([Recalled.of(run) for run in stored])
 
-    def __add__(self, more: "Runs") -> "Runs":
+    def __add__(self, more: Runs) -> Runs:
         return Runs(self.results + more.results, self.plans + more.plans)
 
     @property

@@ -33,7 +33,7 @@ class Search:
     config: Config
     place: str
     """The setting and graph, as tables name them."""
-    federated: "Search | None" = None
+    federated: Search | None = None
     """The search against the same rule in FL."""
     worst: dict[str, Changes] = field(default_factory=dict)
     """By measure, the attack and seat that are worst for it."""
@@ -51,7 +51,7 @@ class Search:
         found = placements(self.trial({}, offset), most)
         return [{"adversary.nodes": nodes} for nodes in found] if len(found) > 1 else [{}]
 
-    def scores(self, attacks: Sequence[Changes], offset: int = 0) -> Task[list["Scored"]]:
+    def scores(self, attacks: Sequence[Changes], offset: int = 0) -> Task[list[Scored]]:
         """Of those that are applicable, the lowest mean first."""
         runs = yield from runs_of({n: [self.trial(it, offset)] for n, it in enumerate(attacks)})
         found = [Scored(attacks[n], it.results[0].summary) for n, it in runs.items() if it.scored]

@@ -87,7 +87,7 @@ class Selection:
             position = asked.index(value) if value in asked else -1
             return value not in (ABSENT, "FL", "fl"), position, sortable(value)
 
-        return sorted(set(combinations), key=lambda values: list(map(rank, keys, values)))
+        return sorted(set(combinations), key=lambda it: list(map(rank, keys, it, strict=True)))
 
     def control_of(self, result: Result) -> Result | None:
         """The same run with the Byzantine nodes absent, whether or not the filters leave it."""

@@ -57,12 +57,12 @@ class Entry:
     def estimate(self) -> Estimate:
         return Estimate.of_score(self.sample, self.metric)
 
-    def below(self, other: "Entry") -> Estimate:
+    def below(self, other: Entry) -> Estimate:
         """Paired on the seeds that both have."""
         seeds = min(len(self.worst), len(other.worst))
         return Estimate.of_gap(other.sample[:seeds] - self.sample[:seeds], self.metric)
 
-    def against(self, other: "Entry", name: str) -> str:
+    def against(self, other: Entry, name: str) -> str:
         if self.broken and other.broken:
             return f"is broken, as {name} is"
         return standing(self.below(other), name)

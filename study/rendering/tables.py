@@ -32,7 +32,10 @@ def table_of(grid: Grid, numbers: pd.DataFrame, names: Names, against: Any = Non
     return Table(
         _caption(grid, numbers, names, against),
         [*map(names.key, row_keys), *(columns if column_keys else places)],
-        [[*map(names.value, row_keys, row), *entries.values()] for row, entries in cells.items()],
+        [
+            [*map(names.value, row_keys, row, strict=True), *entries.values()]
+            for row, entries in cells.items()
+        ],
         left,
         groups=[""] * left + places if place_keys and column_keys else [],
         numbers=numbers,

@@ -48,7 +48,7 @@ def read_store(out: str | Path, with_studies: bool = True) -> Store:
     return store
 
 
-def load_results(out: str | Path = "outputs", *, curves: bool = False) -> "pd.DataFrame":
+def load_results(out: str | Path = "outputs", *, curves: bool = False) -> pd.DataFrame:
     """One row a run, with a column for each setting and summary entry.
 
     With `curves`, one row for each run, evaluated round and node, with the columns of metrics.csv.
