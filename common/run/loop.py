@@ -164,7 +164,7 @@ class _Loop:
         if self._signals and state.round < plan.config.rounds:
             raise Interrupted(self._signals[0])
         try:
-            plan.require_unchanged()
+            plan.require_same_files()
         except Changed:
             self._checkpoint.unlink(missing_ok=True)
             raise

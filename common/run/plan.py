@@ -72,12 +72,16 @@ class Plan(Setup, abc.ABC):
 
     def require_unchanged(self) -> None:
         """Whatever plug-ins read for themselves must still be what was hashed."""
+        self.require_same_files()
+        if self._weights_digest() != self.settings["model"].get("weights"):
+            raise Changed(f"What model={self.model.name} loads")
+
+    def require_same_files(self) -> None:
+        """Those named in options. Unlike a model's weights, they may be read in any round."""
         for chosen in (*self._choices(), *self.channel):
             for path, digest in chosen.files.items():
                 if content_digest(path) != digest:
                     raise Changed(path)
-        if self._weights_digest() != self.settings["model"].get("weights"):
-            raise Changed(f"What model={self.model.name} loads")
 
     @cached_property
     def model_key(self) -> str:

@@ -22,7 +22,11 @@ EXAMPLE_COMMANDS = [
 @pytest.mark.parametrize("command", EXAMPLE_COMMANDS)
 def test_the_examples_run_as_their_docstrings_say(cli, tiny, command):
     module, *arguments = shlex.split(command)
-    shown = cli(module, *tiny.overrides, *arguments, *(["seeds=1"] * module.startswith("study")))
+    if module.startswith("study"):
+        arguments += ["seeds=1"]
+    if "finetune_images" in command:  # whose weights are a download
+        arguments += ["model.backbone=test_resnet", "model.pretrained=false", "model.size=16"]
+    shown = cli(module, *tiny.overrides, *arguments)
     assert (shown.code, shown.err) == (0, "")
     assert re.search("finished|Verdict", shown.out)
 

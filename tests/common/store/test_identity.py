@@ -84,6 +84,9 @@ def test_new_weights_that_a_model_loads_are_a_new_run(tiny, tmp_path):
     assert not tiny.run("dl", model=model).reused
     with pytest.raises(Changed, match="loads"):
         loop.run(plans[0])
+    # Once they are loaded, a run outlives their source, such as a model hub that stops answering.
+    result = loop.run(tiny.plan("dl", model=model, seed=3), lambda *_: weights.unlink(True))
+    assert result.status == "finished"
 
 
 @pytest.mark.parametrize("given", [True, False])
