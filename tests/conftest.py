@@ -1,3 +1,4 @@
+import gc
 import runpy
 import signal
 import sys
@@ -18,6 +19,10 @@ from fl import FederatedPlan
 
 ROOT = Path(__file__).parent.parent
 KINDS = {"fl": FederatedPlan, "dl": GossipPlan}
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # what the commands froze, or torch's extensions report it as leaked
 
 
 @pytest.fixture(autouse=True)

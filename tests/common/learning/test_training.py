@@ -13,6 +13,7 @@ from common.learning import evaluation
 from common.learning.layers import Layers
 from common.learning.models import build_module
 from common.learning.passes import Batch
+from tests.cases.unusual_modules import Shaking
 
 
 class Convolutional(nn.Module):
@@ -54,14 +55,6 @@ def dropping():
         nn.Dropout(0.5),
         nn.Linear(20, 10),
     )
-
-
-class Shaking(nn.Linear):
-    def __init__(self):
-        super().__init__(64, 10)
-
-    def forward(self, x):
-        return super().forward(x.flatten(1) + torch.randn(len(x), 64) * self.training)
 
 
 @pytest.mark.parametrize(

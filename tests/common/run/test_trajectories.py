@@ -7,20 +7,11 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
+from tests.cases.unusual_modules import Shaking
+
 PINNED = json.loads(Path(__file__).with_name("trajectories.json").read_text())
-
-
-class Shaking(nn.Linear):
-    """Draws from torch's global generator, so its nodes train one after another."""
-
-    def __init__(self):
-        super().__init__(64, 10)
-
-    def forward(self, images):
-        return super().forward(images.flatten(1) + torch.randn(len(images), 64) * self.training)
 
 
 def normalised():
@@ -56,7 +47,6 @@ RUNS = {
     ),
     "adaptive": ("dl", TORUS | LOCAL | {"attack": GREEDY, "aggregator": "ios", "rounds": 3}),
     "alie": ("fl", {"attack": "alie", "aggregator": "trimmed_mean", "pre": "nnm"}),
-    # These four were pinned when the deviation was subtracted by default.
     "mirrored alie": (
         "fl",
         {"attack": "alie", "epsilon": -1.5, "aggregator": "trimmed_mean", "pre": "nnm"},
