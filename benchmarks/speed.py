@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -145,6 +146,14 @@ def changing_networks(flags: argparse.Namespace) -> None:
             )
 
 
+def in_its_own_process(
+    part: Callable[[argparse.Namespace], None], flags: argparse.Namespace
+) -> None:
+    """A command's peak memory starts from that of this process, so this one must stay small."""
+    with ProcessPoolExecutor(1) as process:
+        process.submit(part, flags).result()
+
+
 def scale(_: argparse.Namespace) -> None:
     print("\nLinear models under SCClip and noisy")
     for topology, nodes in itertools.product(("regular", "complete"), (250, 500, 1000)):
@@ -160,7 +169,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "commands": commands,
     "flower": flower,
     "others": partial(against_the_baseline, OTHER_CASES),
-    "networks": changing_networks,
+    "networks": partial(in_its_own_process, changing_networks),
     "scale": scale,
 }
 
